@@ -1,0 +1,1 @@
+"""Zero-copy clones for Parquet files on S3."""

@@ -1,0 +1,1 @@
+"""The catalog: its schema, the shared tree and the reference counts."""

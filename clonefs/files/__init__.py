@@ -1,0 +1,1 @@
+"""The bytes of files: staging and upload, the cache and the read planner."""

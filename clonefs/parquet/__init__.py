@@ -1,0 +1,1 @@
+"""What a Parquet footer says: rows, schema, and where each column chunk lies."""

@@ -1,0 +1,1 @@
+"""The rules of tables: history, clones, publishing, cost, collection and recovery."""

@@ -1,0 +1,1 @@
+"""The FUSE face of a volume: inodes, handles, kernel caches and errno."""
