@@ -1,1 +1,6 @@
-"""What a Parquet footer says: rows, schema, and where each column chunk lies."""
+"""What a footer says: rows, schema, where each column chunk lies."""
+
+from clonefs.parquet.footer import read_metadata
+from clonefs.parquet.schema import load_schema
+
+__all__ = ["load_schema", "read_metadata"]
