@@ -38,7 +38,7 @@ def use_local_credentials() -> None:
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
-        no_proxy=",".join(filter(None, [HOST, os.environ.get("no_proxy")])),  # noqa: SIM112
+        no_proxy=",".join(filter(None, [HOST, os.environ.get("no_proxy")])),
     )
 
 
@@ -193,8 +193,16 @@ class SeaweedFS(S3Server):
         return {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
     def is_ready(self) -> bool:
-        master = self._ports["master.port"]
-        return _http_status(self.port, "/healthz") == 200 and _http_status(master, "/dir/assign") == 200
+        return _http_status(self.port, "/healthz") == 200 and self._ask_master("/dir/assign")
+
+    def new_bucket(self) -> str:
+        url = super().new_bucket()
+        # For its first 15 s the master makes no volume unasked, and a write would wait for one.
+        self._ask_master(f"/vol/grow?count=1&collection={url.removeprefix('s3://')}")
+        return url
+
+    def _ask_master(self, path: str) -> bool:
+        return _http_status(self._ports["master.port"], path) == 200
 
 
 class Delayed(Server):

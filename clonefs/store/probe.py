@@ -16,7 +16,7 @@ def require_conditional_writes(store: Store) -> None:
     try:
         with suppress(KeyTaken):
             store.create(key, b"second")
-        kept = store.get(key)
+        kept = bytes(store.get(key))
     finally:
         remaining = store.delete([key])
     if kept != b"first":

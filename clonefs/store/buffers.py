@@ -1,0 +1,34 @@
+"""A cap on the memory that all uploads of this process hold at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+UPLOAD_BUFFER_BYTES = 128 << 20
+UNCOUNTED_BYTES = 256 << 10
+
+
+class Buffers:
+    def __init__(self, total: int) -> None:
+        self._free = total
+        self._freed = threading.Condition()
+        # Only the head of the queue waits for room, so small uploads cannot starve a large one.
+        self._queue = threading.Lock()
+
+    @contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        if size <= UNCOUNTED_BYTES:
+            yield
+            return
+        with self._queue, self._freed:
+            self._freed.wait_for(lambda: self._free >= size)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._free += size
+                self._freed.notify()
+
+
+upload_buffers = Buffers(UPLOAD_BUFFER_BYTES)
