@@ -193,7 +193,7 @@ class SeaweedFS(S3Server):
         return {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
     def is_ready(self) -> bool:
-        return _http_status(self.port, "/healthz") == 200 and self._ask_master("/dir/assign")
+        return _http_status(self.port, "/healthz") == 200 and self._ask_master("/vol/grow?count=1")
 
     def new_bucket(self) -> str:
         url = super().new_bucket()

@@ -20,6 +20,7 @@ class Fault(Enum):
     EXPIRED_TOKEN = (400, "ExpiredToken")
     DENIED = (403, "AccessDenied")
     NOT_IMPLEMENTED = (501, "NotImplemented")
+    OTHER_REGION = (301, "PermanentRedirect")
     ERROR_INSIDE_200 = (200, "InternalError")
 
     HANG = "no reply, ever"
@@ -125,7 +126,8 @@ class Relay(BaseHTTPRequestHandler):
         match fault:
             case Fault(value=(status, code)):
                 error = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>"
-                self.reply(status, {}, error.encode())
+                moved = {"x-amz-bucket-region": "eu-west-1"} if fault is Fault.OTHER_REGION else {}
+                self.reply(status, moved, error.encode())
             case Fault.HANG:
                 self.server.closing.wait()
                 self.cut()

@@ -86,7 +86,9 @@ class Bucket:
         if found.size != size:
             raise Damaged(f"{url} has {found.size} bytes where {size} are needed. See `clonefs fsck`.")
         origin = bucket._where(source_key, revision or Revision(found.revision.etag))
-        source = {"CopySourceIfMatch": origin.pop("IfMatch"), "CopySource": origin}
+        source = {"CopySource": origin}
+        if etag := origin.pop("IfMatch", None):
+            source["CopySourceIfMatch"] = etag
         action = f"copy {url} to {self._url(key)}"
         with _reading(url):
             if size > s3_multipart.COPY_PART_BYTES:
@@ -184,10 +186,11 @@ class Bucket:
 
     def _where(self, key: str, revision: Revision | None = None) -> dict[str, Any]:
         where = {"Bucket": self._name, "Key": key}
-        if revision:
+        # Never both: SeaweedFS would compare the ETag with the newest version's.
+        if revision and revision.version_id:
+            where["VersionId"] = revision.version_id
+        elif revision:
             where["IfMatch"] = revision.etag
-            if revision.version_id:
-                where["VersionId"] = revision.version_id
         return where
 
     def _url(self, key: str) -> str:

@@ -3,8 +3,10 @@
 Whatever fails here is left to boto3, which retries, follows redirects and can tell the cause.
 """
 
+import mmap
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,10 +18,10 @@ from obstore.store import S3Store
 
 from clonefs.errors import KeyMissing, KeyTaken
 from clonefs.store import s3_access
-from clonefs.store.buffers import upload_buffers
+from clonefs.store.buffers import UNCOUNTED_BYTES, upload_buffers
 from clonefs.store.interface import Revision
 from clonefs.store.s3_access import Access, Route
-from clonefs.store.s3_parts import MAX_PARTS, MIN_PART_BYTES, SINGLE_PUT_BYTES
+from clonefs.store.s3_parts import MAX_PARTS, MIN_PART_BYTES, SINGLE_PUT_BYTES, cut_into_parts
 
 if TYPE_CHECKING:
     from obstore import GetOptions
@@ -46,10 +48,10 @@ class FastPath:
             options["range"] = (start, end)
         elif start:
             options["range"] = {"offset": start}
-        if revision:
+        if revision and revision.version_id:
+            options["version"] = revision.version_id
+        elif revision:
             options["if_match"] = revision.etag
-            if revision.version_id:
-                options["version"] = revision.version_id
         try:
             data = memoryview(obstore.get(self._client(), key, options=options).bytes())
         except Exception as error:
@@ -89,7 +91,7 @@ class FastPath:
                     # One failed part of thousands should not cost the whole upload.
                     self._client(retries=3 if in_parts else 0),
                     key,
-                    source,
+                    _pieces(source, size) if size > UNCOUNTED_BYTES else source,
                     use_multipart=in_parts,
                     chunk_size=MIN_PART_BYTES,
                     max_concurrency=PARTS_AT_ONCE,
@@ -117,6 +119,23 @@ class FastPath:
 def _is_plain(key: str) -> bool:
     """obstore would take `dir/` or `/dir` for `dir`."""
     return {"", ".", ".."}.isdisjoint(key.split("/"))
+
+
+def _pieces(source: bytes | Path, size: int) -> Iterator[memoryview]:
+    """Buffers that obstore sends without a copy, and that go back to the system once sent.
+
+    Its own come from malloc, which keeps freed memory for each thread: 500 MB after 16 uploads at once.
+    """
+    parts = cut_into_parts(size, MIN_PART_BYTES)
+    if not isinstance(source, Path):
+        yield from (memoryview(source)[part.start : part.stop] for part in parts)
+        return
+    with source.open("rb") as file:
+        for part in parts:
+            piece = memoryview(mmap.mmap(-1, len(part), mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)))
+            if file.readinto(piece) < len(part):
+                raise EOFError(source)
+            yield piece
 
 
 def _connect(bucket: str, route: Route, retries: int) -> S3Store:

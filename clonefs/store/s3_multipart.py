@@ -36,7 +36,7 @@ class Multipart:
         def send_part(target: dict[str, Any], part: range) -> str:
             def request(s3: "S3Client") -> str:
                 body: Any = PartReader(read_range, part)
-                with upload_buffers.reserve(BLOCK_BYTES):
+                with upload_buffers.reserve(BLOCK_BYTES), body:
                     return s3.upload_part(**target, Body=body)["ETag"]
 
             return self._send(request)

@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from clonefs.errors import TooLarge
+from clonefs.errors import ClonefsError, TooLarge
 
 MAX_OBJECT_BYTES = 5 << 40
 MAX_PARTS = 10_000
@@ -32,6 +32,12 @@ class PartReader(io.RawIOBase):
         self._position = 0
         self._held = range(0)
         self._block = memoryview(b"")
+        self._failure: ClonefsError | None = None
+
+    def __exit__(self, *_: object) -> None:
+        # botocore would report a failure of the source as one of the connection, or of signing.
+        if self._failure:
+            raise self._failure
 
     def readable(self) -> bool:
         return True
@@ -49,7 +55,11 @@ class PartReader(io.RawIOBase):
             return 0
         if rest.start not in self._held:
             self._held = rest[:BLOCK_BYTES]
-            self._block = memoryview(self._read_range(self._held.start, self._held.stop))
+            try:
+                self._block = memoryview(self._read_range(self._held.start, self._held.stop))
+            except ClonefsError as error:
+                self._failure = error
+                raise
         data = self._block[rest.start - self._held.start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)

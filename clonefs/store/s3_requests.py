@@ -81,11 +81,6 @@ class Requests:
             else:
                 self._has_worked = True
             raise
-        except boto.HTTPClientError as error:
-            # botocore wraps what the body's source raised while it was being sent.
-            if isinstance(cause := error.kwargs.get("error"), ClonefsError):
-                raise cause from None
-            raise
         self._has_worked = True
         return reply
 
