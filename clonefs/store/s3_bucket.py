@@ -86,7 +86,7 @@ class Bucket:
         if found.size != size:
             raise Damaged(f"{url} has {found.size} bytes where {size} are needed. See `clonefs fsck`.")
         origin = bucket._where(source_key, revision or Revision(found.revision.etag))
-        source = {"CopySource": origin}
+        source: dict[str, Any] = {"CopySource": origin}
         if etag := origin.pop("IfMatch", None):
             source["CopySourceIfMatch"] = etag
         action = f"copy {url} to {self._url(key)}"
