@@ -1,7 +1,8 @@
 """Blocks: the unit in which objects are checksummed, fetched and cached.
 
-The size and the checksum are part of the stored format. `Content.checksums` is the big-endian XXH3-64
-of each block in order; the last block may be short.
+The size and the checksum are part of the stored format. `Content.checksums` has, for each block in
+order, the first four bytes of its big-endian XXH3-64; the last block may be short. Blocks are small
+because a wide table's column chunks are.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,8 +13,8 @@ from xxhash import xxh3_64_digest
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import Damaged, KeyMissing
 
-BLOCK_SIZE = 64 << 10
-CHECKSUM_SIZE = 8
+BLOCK_SIZE = 16 << 10
+CHECKSUM_SIZE = 4
 
 Fetch = Callable[[StoredObject, int, int], memoryview]
 """Gives the bytes `[start, end)` of an object from its store, retries included."""
@@ -48,7 +49,8 @@ def consecutive(blocks: Iterable[int]) -> Iterator[range]:
 def checksum_blocks(data: bytes | memoryview) -> bytes:
     """The checksums of `data`, which starts where a block does."""
     view = memoryview(data)
-    return b"".join([xxh3_64_digest(view[at : at + BLOCK_SIZE]) for at in range(0, len(view), BLOCK_SIZE)])
+    starts = range(0, len(view), BLOCK_SIZE)
+    return b"".join([xxh3_64_digest(view[at : at + BLOCK_SIZE])[:CHECKSUM_SIZE] for at in starts])
 
 
 def checksums_of(checksums: bytes, first: int, stop: int) -> bytes:

@@ -37,9 +37,8 @@ log = logging.getLogger(__name__)
 
 _SEGMENTS = "blocks-1"
 _LEDGER = "blocks-1.ledger"
-_SEGMENT_BLOCKS = 128
+_SEGMENT_BLOCKS = 512
 _HEADER_SIZE = 4096
-_ABSENT = bytes(CHECKSUM_SIZE)
 _LEDGER_UNIT = 8192
 _FULL_AFTER_EVICTION = 0.85
 _MOST_EVICTED_AT_ONCE = 50_000
@@ -82,7 +81,7 @@ class DiskCache:
             except OSError:
                 absent += part
             else:
-                absent += [b for i, b in enumerate(part) if checksums_of(listed, i, i + 1) == _ABSENT]
+                absent += [block for block, kept in zip(part, _each_checksum(listed), strict=True) if not kept]
         return absent
 
     def write(self, name: str, blocks: Blocks) -> None:
@@ -121,18 +120,20 @@ class DiskCache:
     def _read_segment(self, path: str, obj: StoredObject, part: range) -> list[Blocks]:
         fd = os.open(path, os.O_RDONLY)
         try:
-            expected = checksums_of(obj.content.checksums, part.start, part.stop) or _read_checksums(fd, part)
+            listed = _read_checksums(fd, part)
+            if not any(listed):
+                return []
             length = min(part.stop * BLOCK_SIZE, obj.content.size) - part.start * BLOCK_SIZE
             data = memoryview(os.pread(fd, length, _data_offset(part.start)))
             self._touch(path, fd)
         finally:
             os.close(fd)
         actual = checksum_blocks(data)
-        if actual == expected:
+        recorded = checksums_of(obj.content.checksums, part.start, part.stop) or listed
+        if actual == listed == recorded:
             return [Blocks(part.start, data, actual)]
-        whole = (
-            i for i in range(len(part)) if checksums_of(actual, i, i + 1) == checksums_of(expected, i, i + 1)
-        )
+        each = zip(_each_checksum(actual), _each_checksum(listed), _each_checksum(recorded), strict=False)
+        whole = (i for i, (ours, kept, known) in enumerate(each) if ours == kept == known)
         return [
             Blocks(
                 part.start + run.start,
@@ -226,6 +227,10 @@ def _units(size: int) -> int:
 
 def _data_offset(block: int) -> int:
     return _HEADER_SIZE + block % _SEGMENT_BLOCKS * BLOCK_SIZE
+
+
+def _each_checksum(checksums: bytes) -> list[int]:
+    return memoryview(checksums).cast("I").tolist()
 
 
 def _read_checksums(fd: int, part: range) -> bytes:

@@ -18,10 +18,10 @@ from clonefs.parquet.footer import (
     summarize,
 )
 
-_READ_SIZE = 16 * BLOCK_SIZE
+_READ_SIZE = 64 * BLOCK_SIZE
 
 # A file this small is only ever fetched whole, so its layout would be dead weight in the catalog.
-_LARGEST_WITHOUT_LAYOUT = 4 * BLOCK_SIZE
+_LARGEST_WITHOUT_LAYOUT = 256 << 10
 
 
 class Inspection(Struct, frozen=True):

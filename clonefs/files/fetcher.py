@@ -17,11 +17,11 @@ from clonefs.files.cache import DiskCache
 
 log = logging.getLogger(__name__)
 
-REQUEST_BLOCKS = 32
-_MOST_REQUESTS = 40
-_MOST_PREFETCHES = 28  # the other threads stay free for demanded reads
+REQUEST_BLOCKS = (2 << 20) // BLOCK_SIZE
+_MOST_REQUESTS = 64
+_MOST_PREFETCHES = 48  # the other threads stay free for demanded reads
 _MOST_QUEUED_PREFETCHES = 512
-_MEMORY = 72 << 20
+_MEMORY = 64 << 20
 _UNREAD_GRACE = 1.0  # seconds for which prefetched bytes may hold up further prefetching
 _SLOW_FAILURE = 0.1  # reads queued behind quicker failures lose nothing by trying for themselves
 _IDLE_THREAD_LIFE = 30.0

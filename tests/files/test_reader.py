@@ -129,7 +129,7 @@ def test_damage_in_the_cache_is_fetched_again(bucket, foreign, harm):
     path.write_bytes(kept)
     bucket.requests.clear()
     assert bytes(bucket.read_once(obj)) == data
-    assert min(start for _, start, _ in bucket.requests) == 448 * KB
+    assert min(start for _, start, _ in bucket.requests) == 496 * KB
     assert bucket.damaged == []
 
 
@@ -211,7 +211,7 @@ def test_in_an_outage_queued_reads_share_one_time_out(bucket):
     answers = [reader.open(replace(obj, key=f"other{i}")).request(0, 10) for i in range(300)]
     threading.Timer(0.3, timed_out.set).start()
     assert all(isinstance(answer.exception(10), StoreError) for answer in answers)
-    assert len(bucket.requests) < 60
+    assert len(bucket.requests) < 100
     bucket.before = lambda *_: None
     assert reader.open(obj).read(0, 1000) == data
 
