@@ -193,16 +193,11 @@ class SeaweedFS(S3Server):
         return {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
     def is_ready(self) -> bool:
-        return _http_status(self.port, "/healthz") == 200 and self._ask_master("/vol/grow?count=1")
-
-    def new_bucket(self) -> str:
-        url = super().new_bucket()
-        # For its first 15 s the master makes no volume unasked, and a write would wait for one.
-        self._ask_master(f"/vol/grow?count=1&collection={url.removeprefix('s3://')}")
-        return url
-
-    def _ask_master(self, path: str) -> bool:
-        return _http_status(self._ports["master.port"], path) == 200
+        # For 15 s after it starts, the master adds no volume beyond the first, and writes would wait.
+        master = self._ports["master.port"]
+        return _http_status(self.port, "/healthz") == 200 and all(
+            _http_status(master, "/vol/grow?count=1") == 200 for _ in range(2)
+        )
 
 
 class Delayed(Server):
