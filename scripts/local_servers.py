@@ -199,6 +199,13 @@ class SeaweedFS(S3Server):
             _http_status(master, "/vol/grow?count=1") == 200 for _ in range(2)
         )
 
+    def stop(self) -> None:
+        super().stop()
+        # It has no option to put these elsewhere.
+        for port in self._ports.values():
+            for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                left.unlink(missing_ok=True)
+
 
 class Delayed(Server):
     """Another way in to `server`, with the latency and the pace of S3 in a cloud region."""

@@ -65,13 +65,17 @@ def test_create_never_overwrites(store):
     assert store.get("journal/1") == b"first"
 
 
-# moto checks and writes in two steps, so it can let two win.
+# moto checks and writes in two steps, so it can let two win. SeaweedFS has each loser wait a second or so.
 @pytest.mark.parametrize(
-    "store_at",
-    ["directory", "minio", pytest.param("seaweedfs", marks=pytest.mark.xdist_group("seaweedfs"))],
-    indirect=True,
+    ("store_at", "creators"),
+    [
+        ("directory", 8),
+        ("minio", 8),
+        pytest.param("seaweedfs", 3, marks=pytest.mark.xdist_group("seaweedfs")),
+    ],
+    indirect=["store_at"],
 )
-def test_one_of_many_creators_wins(store):
+def test_one_of_many_creators_wins(store, creators):
     def wins(number):
         try:
             store.create("journal/1", b"%d" % number)
@@ -79,8 +83,8 @@ def test_one_of_many_creators_wins(store):
             return False
         return True
 
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(wins, range(8)))
+    with ThreadPoolExecutor(creators) as pool:
+        results = list(pool.map(wins, range(creators)))
     assert results.count(True) == 1
     assert store.get("journal/1") == b"%d" % results.index(True)
 
