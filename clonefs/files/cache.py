@@ -81,7 +81,9 @@ class DiskCache:
             except OSError:
                 absent += part
             else:
-                absent += [block for block, kept in zip(part, _each_checksum(listed), strict=True) if not kept]
+                absent += [
+                    block for block, kept in zip(part, _each_checksum(listed), strict=True) if not kept
+                ]
         return absent
 
     def write(self, name: str, blocks: Blocks) -> None:

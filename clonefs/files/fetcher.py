@@ -1,6 +1,7 @@
 """Requests to the store: many at once, none twice, a demanded one first, and their bytes kept a while."""
 
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict, deque
@@ -22,8 +23,10 @@ _MOST_REQUESTS = 64
 _MOST_PREFETCHES = 48  # the other threads stay free for demanded reads
 _MOST_QUEUED_PREFETCHES = 512
 _MEMORY = 64 << 20
+_DEMAND_RESERVE = 16 << 20
 _UNREAD_GRACE = 1.0  # seconds for which prefetched bytes may hold up further prefetching
 _SLOW_FAILURE = 0.1  # reads queued behind quicker failures lose nothing by trying for themselves
+_LONG_SILENCE = 5.0  # a read that has waited this long on a silent store gets no second try
 _IDLE_THREAD_LIFE = 30.0
 
 Answer = bytes | memoryview | Future[bytes | memoryview]
@@ -74,6 +77,7 @@ class _Piece:
     waiting: list[tuple[_Read, range]] = field(default_factory=list)
     found: Blocks | None = None
     read_mask: int = 0
+    awaited_since: float = math.inf
     arrived: float = 0.0
     forgotten: bool = False
 
@@ -206,6 +210,7 @@ class Fetcher:
                     self._wake()  # it may make room now
             return
         piece.waiting.append((read, share))
+        piece.awaited_since = min(piece.awaited_since, time.monotonic())
         if piece in self._planned:
             del self._planned[piece]
             piece.speculative = False
@@ -276,22 +281,24 @@ class Fetcher:
                     self._running.add(piece)
                     self._memory += piece.size
                     self._prefetches += piece.speculative
-                    if self._planned and self._idle and self._prefetches < _MOST_PREFETCHES:
+                    more = self._demanded or (self._planned and self._prefetches < _MOST_PREFETCHES)
+                    if more and self._idle:
                         self._wake()
                     return piece
                 self._idle += 1
                 if not self._work.wait(_IDLE_THREAD_LIFE):
                     self._idle = max(0, self._idle - 1)
                     if not self._demanded:
-                        self._drop_planned()
                         break
             self._threads -= 1
+            if not self._threads:
+                self._drop_planned()
             return None
 
     def _next_piece(self) -> _Piece | None:
         if self._demanded:
             self._make_room(self._demanded[0].size, spare_unread=False)
-            return self._demanded.popleft()
+            return self._demanded.popleft() if self._memory < _MEMORY + _DEMAND_RESERVE else None
         if self._planned and self._prefetches < _MOST_PREFETCHES:
             piece = next(iter(self._planned))
             if self._make_room(piece.size, spare_unread=True):
@@ -309,8 +316,8 @@ class Fetcher:
         for piece in self._resident:
             if freeable >= excess:
                 break
-            read_to_end = piece.read_mask >> len(piece.blocks) // 2
-            if read_to_end or piece.arrived < recent:
+            mostly_read = piece.read_mask >> len(piece.blocks) // 2
+            if mostly_read or piece.arrived < recent:
                 spent.append(piece)
                 freeable += piece.size
             else:
@@ -353,16 +360,17 @@ class Fetcher:
             self._prefetches -= piece.speculative
             self._memory -= piece.size
             self._unlist(piece)
-            if isinstance(error, StoreError):
+            now = time.monotonic()
+            silent = isinstance(error, StoreError) and self._last_success.get(piece.store, 0.0) < began
+            if silent:
                 self._drop_planned()
-            if piece.speculative:
+            if piece.speculative and not (silent and now - piece.awaited_since > _LONG_SILENCE):
                 for read, share in piece.waiting:
                     self._request(piece.source, read, share, share)
                 return
             victims = [piece]
             # The store has answered nobody for a whole time-out, and each read would wait for its own.
-            silent = self._last_success.get(piece.store, 0.0) < began < time.monotonic() - _SLOW_FAILURE
-            if silent and isinstance(error, StoreError) and self._demanded:
+            if silent and now - began > _SLOW_FAILURE:
                 victims += [queued for queued in self._demanded if queued.store == piece.store]
                 self._demanded = deque(queued for queued in self._demanded if queued.store != piece.store)
             failed = self._fail(victims, error)

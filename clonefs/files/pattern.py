@@ -1,50 +1,96 @@
 """Which parts of which columns a scan reads."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from statistics import median_high
+
 from clonefs.files.shape import Shape
 
-_STEP = 16 << 10
+_STEP = 8 << 10
 _SLACK = 64 << 10
-_JOINED_GAP = 96 << 10  # cheaper to fetch than a request is to make
+_JOINED_GAP = 64 << 10  # cheaper to fetch than a request is to make
 _LONGEST_PART = 8 << 20  # the rest of a longer chunk is read ahead when the reader gets there
-_STRIPES_REMEMBERED = 24
+_SAMPLES = 8
+_HALF_LIFE = 12  # in stripes
+
+# Against the column that is read most. The first is low because several queries may share a table.
+_WHOLE_SHARE = 0.25
+_PARTIAL_SHARE = 0.7
+
+
+@dataclass(slots=True)
+class _Sample:
+    head: int = 0
+    tail: int = 0
+    whole: bool = False
+
+
+@dataclass(slots=True)
+class _Column:
+    stripes: float = 0.0
+    samples: dict[Hashable, _Sample] = field(default_factory=dict)
 
 
 class Pattern:
     """How many bytes at the head and at the tail of each column's chunks are read.
 
-    The kernel reads a little past both ends of what a program wants. Taking each column that is touched
-    as wanted would fetch its neighbours whole; this repeats only the spill.
+    The kernel reads past both ends of what a program wants, now and then by megabytes. Taking each
+    column that is touched as wanted would fetch its neighbours whole; this repeats only the usual spill.
     """
 
     def __init__(self) -> None:
         self.revision = 0
+        self._columns: dict[int, _Column] = {}
         self._wanted: dict[int, tuple[int, int]] = {}
-        self._lately: dict[int, tuple[int, int]] = {}
         self._stripes = 0
+        self._changed = False
 
-    def learn(self, shape: Shape, start: int, end: int, run_start: int) -> None:
+    def learn(self, file: Hashable, shape: Shape, start: int, end: int, run_start: int) -> None:
         """Note a read of `[start, end)`, which continues reads from `run_start` on."""
+        width = len(shape.columns)
         for chunk in range(shape.chunk_at(start), shape.chunk_at(end - 1) + 1):
             low, high = shape.bounds[chunk], shape.bounds[chunk + 1]
-            column = shape.columns[chunk % len(shape.columns)]
-            known = self._wanted.get(column, (0, 0))
-            head, tail = self._lately.get(column, (0, 0))
-            if run_start <= low + _SLACK and (run_start <= low or end < high):
-                head = max(head, _rounded(min(end, high) - low))
-            elif end >= high - known[1] - _SLACK:
-                tail = max(tail, _rounded(high - run_start))
-            else:
+            from_head, to_tail = run_start <= low + _SLACK, end >= high
+            if not (from_head or to_tail):
                 continue
-            self._lately[column] = head, tail
-            if head > known[0] or tail > known[1]:
-                self._wanted[column] = max(head, known[0]), max(tail, known[1])
-                self.revision += 1
+            sample = self._sample(shape.columns[chunk % width], (file, chunk // width))
+            if run_start <= low or not to_tail:
+                sample.head = max(sample.head, min(end, high) - low)
+            else:
+                sample.tail = max(sample.tail, high - run_start)
+            sample.whole = sample.head + sample.tail >= min(high - low, _LONGEST_PART)
+            self._changed = True
 
     def age(self) -> None:
         """Note that another stripe was begun. Columns that are no longer read drop out."""
         self._stripes += 1
-        if self._stripes % _STRIPES_REMEMBERED == 0:
-            self._wanted, self._lately = self._lately, {}
+        if self._stripes % _HALF_LIFE == 0:
+            for column in self._columns.values():
+                column.stripes /= 2
+            self._columns = {key: column for key, column in self._columns.items() if column.stripes > 0.25}
+
+    def settle(self) -> None:
+        """Let `ranges` reflect what was learned. `revision` rises if more is wanted than before."""
+        if not self._changed:
+            return
+        self._changed = False
+        most = max((column.stripes for column in self._columns.values()), default=0)
+        before, self._wanted = self._wanted, {}
+        grew = False
+        for key, column in self._columns.items():
+            samples = list(column.samples.values())
+            whole = [sample for sample in samples if sample.whole]
+            if whole and column.stripes * len(whole) / len(samples) >= _WHOLE_SHARE * most:
+                head, tail = max(sample.head + sample.tail for sample in whole), 0
+            elif column.stripes >= _PARTIAL_SHARE * most:
+                head = median_high(sample.head for sample in samples)
+                tail = median_high(sample.tail for sample in samples)
+            else:
+                continue
+            self._wanted[key] = head, tail = _rounded(head), _rounded(tail)
+            known = before.get(key, (0, 0))
+            grew |= head > known[0] or tail > known[1]
+        self.revision += grew
 
     def ranges(self, shape: Shape, stripe: int) -> list[tuple[int, int]]:
         """The same parts of a stripe, in order, with near ones joined."""
@@ -59,14 +105,23 @@ class Pattern:
                 low, high = shape.bounds[group + position], shape.bounds[group + position + 1]
                 if 4 * (head + tail) >= 3 * (high - low) and high - low <= _LONGEST_PART:
                     head, tail = high - low, 0
-                for start, end in ((low, low + head), (high - tail, high)):
-                    start, end = max(start, low), min(end, high)
+                for start, end in ((low, min(high, low + head)), (max(low, high - tail), high)):
                     if start == end:
                         continue
                     if joined and start - joined[-1][1] <= _JOINED_GAP:
                         start = min(start, joined.pop()[0])
                     joined.append((start, end))
         return joined
+
+    def _sample(self, key: int, row_group: Hashable) -> _Sample:
+        column = self._columns.get(key) or self._columns.setdefault(key, _Column())
+        sample = column.samples.get(row_group)
+        if sample is None:
+            column.stripes += 1
+            if len(column.samples) == _SAMPLES:
+                del column.samples[next(iter(column.samples))]
+            sample = column.samples[row_group] = _Sample()
+        return sample
 
 
 def _rounded(length: int) -> int:

@@ -7,28 +7,25 @@ step is first only predicted, and fetched once a prediction has come true, so a 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
-from cachetools import LRUCache
+from cachetools import FIFOCache, LRUCache
 from msgspec import Struct
 
 from clonefs.catalog.values import StoredObject
 from clonefs.files.pattern import Pattern
+from clonefs.files.runs import LEAST_SPILL, SPILL_BACK, Run, extend_run
 from clonefs.files.shape import SMALL_FILE, Shape, shape_of
 
 FilePath = tuple[str, ...]
 Following = Callable[[FilePath, int], list[tuple[FilePath, StoredObject]]]
 
-_SPILL = 320 << 10  # how far past a program's read the kernel may go
-_SPILL_BACK = 128 << 10
 _FOOTER_GUESS = 64 << 10
-_RUN_SLACK = 32 << 10
-_RUNS_PER_FILE = 64
-_LONG_RUN = 1536 << 10
-_LONGEST_READAHEAD = 24 << 20
-_FIRST_WINDOW = 6
-_WIDEST_WINDOW = 64
-_WINDOW_BYTES = 40 << 20
-_PREDICTED_BEYOND_WINDOW = 2
+_FIRST_WINDOW = 8
+_WIDEST_WINDOW = 128
+_WINDOW_BYTES = 32 << 20
+_ALWAYS_PREDICTED = 2
+_LONGEST_STRIDE = 100
 
 
 class Want(Struct, frozen=True):
@@ -48,13 +45,6 @@ def widen(size: int, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-@dataclass(slots=True)
-class _Run:
-    start: int
-    end: int
-    planned_end: int = 0
-
-
 @dataclass(eq=False, slots=True)
 class _File:
     path: FilePath
@@ -63,7 +53,7 @@ class _File:
     is_last: bool = False
     footer_read: bool = False
     edges_planned: tuple[int, int] | None = None
-    runs: list[_Run] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
     stripes_planned: dict[int, tuple[int, int]] = field(default_factory=dict)  # revision, bytes
 
     @property
@@ -85,8 +75,8 @@ class _Track:
     def __init__(self) -> None:
         self.window = 0
         self.reach = 0
-        self._predicted: LRUCache[tuple[FilePath, int], int] = LRUCache(4096)
-        self._taken: LRUCache[tuple[FilePath, int], bool] = LRUCache(4096)
+        self._predicted: FIFOCache[tuple[FilePath, int], int] = FIFOCache(4096)
+        self._taken: FIFOCache[tuple[FilePath, int], bool] = FIFOCache(4096)
 
     def predict(self, path: FilePath, index: int, levels: int) -> None:
         if levels < self._predicted.get((path, index), levels + 1):
@@ -104,6 +94,9 @@ class _Track:
             self.window = min(_WIDEST_WINDOW, max(_FIRST_WINDOW, 3 * self.window))
             self.reach = max(self.reach, levels)
         return True
+
+    def is_surprise(self, path: FilePath, index: int) -> bool:
+        return (path, index) not in self._taken and (path, index) not in self._predicted
 
     def window_at(self, path: FilePath, index: int) -> int:
         """How many steps to fetch from this one on: none, if it came as a surprise."""
@@ -124,6 +117,9 @@ class Planner:
         self._stripes_to_plan: dict[tuple[_File, int], None] = {}
         self._openings_to_plan: list[_File] = []
         self._wants: list[Want] = []
+        self._latest_stripe: tuple[_File, int] | None = None
+        self._latest_opened: _File | None = None
+        self._stride = 0
 
     def observe(self, path: FilePath, obj: StoredObject, start: int, end: int) -> None:
         """Note a read of `[start, end)`."""
@@ -132,17 +128,18 @@ class Planner:
             self._opened(file)
             return
         shape = self._shape(file)
-        run = _extend_run(file.runs, start, end)
+        run = extend_run(file.runs, start, end)
         # Readers guess at a footer's length, and check the magic. Neither says that a column is wanted.
-        if run.start >= min(shape.footer_start - _SPILL_BACK, file.size - _SPILL):
+        if run.start >= min(shape.footer_start - SPILL_BACK, file.size - LEAST_SPILL):
             file.footer_read = True
-            self._tail_read = max(self._tail_read, min(_SPILL, file.size - start))
+            self._tail_read = max(self._tail_read, min(LEAST_SPILL, file.size - start))
             self._opened(file)
-        elif end <= _FOOTER_GUESS:
+        elif end <= _FOOTER_GUESS and end < shape.bounds[1]:
             self._head_read = max(self._head_read, end)
             self._opened(file)
         else:
-            self._read_ahead(file, shape, run)
+            if ahead := run.read_ahead(shape, file.size, copying=run.start == 0 and not file.footer_read):
+                self._want(file, ahead[0], min(ahead[1], file.size))
             self._read_columns(file, shape, run, start, end)
 
     def plan(self) -> Iterator[Want]:
@@ -150,6 +147,12 @@ class Planner:
         yield from self._drain()
         stripes, self._stripes_to_plan = self._stripes_to_plan, {}
         files, self._openings_to_plan = self._openings_to_plan, []
+        latest, self._latest_stripe = self._latest_stripe, None
+        if latest and self._stripes.window:
+            revision = self._pattern.revision
+            self._pattern.settle()
+            if self._pattern.revision != revision:
+                stripes[latest] = None
         for file, stripe in stripes:
             self._plan_stripes(file, stripe)
             yield from self._drain()
@@ -162,66 +165,58 @@ class Planner:
         return wants
 
     def _opened(self, file: _File) -> None:
+        if file.size <= SMALL_FILE and self._openings.is_surprise(file.path, 0):
+            self._look_for_stride(file)
         if self._openings.take(file.path, 0):
+            self._latest_opened = file
             self._openings_to_plan.append(file)
+            for later, levels in islice(self._onward(file), 1, 1 + _ALWAYS_PREDICTED):
+                self._openings.predict(later.path, 0, levels)
         if file.footer_read and file.edges_planned is None:
             file.edges_planned = (0, 0)
             self._want(file, self._shape(file).footer_start, file.size)
 
-    def _read_ahead(self, file: _File, shape: Shape, run: _Run) -> None:
-        length = run.end - run.start
-        chunk, stripe = shape.chunk_at(run.end - 1), shape.stripe_at(run.end - 1)
-        chunk_start, chunk_end = shape.bounds[chunk], shape.bounds[chunk + 1]
-        stripe_start, stripe_end = shape.stripe_start(stripe), shape.stripe_start(stripe + 1)
-        copying = run.start == 0 and not file.footer_read
-        if run.end - max(run.start, stripe_start) <= _SPILL or run.end == chunk_end:
+    def _look_for_stride(self, file: _File) -> None:
+        """Before a scan, Polars samples evenly spaced files one after another."""
+        earlier, stride, self._stride = self._latest_opened, self._stride, 0
+        if earlier is None or earlier.path > file.path:
             return
-        if stripe and run.start <= shape.stripe_start(stripe - 1) + _SPILL_BACK:
-            limit = file.size
-        elif copying:
-            limit = stripe_end
-        else:
-            limit = chunk_end if run.end - max(run.start, chunk_start) > _SPILL else run.end
-            if length > _LONG_RUN:
-                limit = max(limit, min(stripe_end, run.end + length // 2))
-        distance = min(8 * length, _LONGEST_READAHEAD)
-        end = min(limit, run.end + distance)
-        if end > run.planned_end and run.planned_end - run.end < (end - run.end) * 3 // 4:
-            self._want(file, max(run.end, run.planned_end), end)
-            run.planned_end = end
+        for distance, (later, levels) in enumerate(islice(self._onward(earlier), _LONGEST_STRIDE)):
+            if later is file:
+                self._stride = distance
+                if stride and abs(distance - stride) <= 1:
+                    self._openings.predict(file.path, 0, levels)
+                    self._openings.window = max(self._openings.window, distance)
+                return
 
-    def _read_columns(self, file: _File, shape: Shape, run: _Run, start: int, end: int) -> None:
-        revision = self._pattern.revision
-        self._pattern.learn(shape, start, end, run.start)
-        first = shape.stripe_at(start + min(_SPILL_BACK, end - start) // 2)
-        for stripe in range(first, max(first, shape.stripe_at(end - _SPILL)) + 1):
-            stripe_start = shape.stripe_start(stripe)
-            if run.start < stripe_start - _SPILL_BACK and end <= stripe_start + _SPILL:
-                continue
-            is_new = self._stripes.take(file.path, stripe)
-            if is_new:
+    def _read_columns(self, file: _File, shape: Shape, run: Run, start: int, end: int) -> None:
+        self._pattern.learn(file.path, shape, start, end, run.start)
+        first = last = run.first_stripe(shape)
+        if run.leaves_its_stripe(shape) or run.end == file.size:
+            first, last = max(first, shape.stripe_at(start - run.spill)), shape.stripe_at(end - 1)
+        for stripe in range(first, last + 1):
+            self._latest_stripe = file, stripe
+            if self._stripes.take(file.path, stripe):
                 self._pattern.age()
-            if is_new or revision != self._pattern.revision:
                 self._stripes_to_plan[file, stripe] = None
+                for later, index, levels in islice(
+                    self._stripes_from(file, stripe), 1, 1 + _ALWAYS_PREDICTED
+                ):
+                    self._stripes.predict(later.path, index, levels)
+                # Engines read several files at once, so the next may begin before this one ends.
+                for later, levels in islice(self._onward(file), 1, 2):
+                    self._stripes.predict(later.path, 0, levels)
 
     def _plan_stripes(self, origin: _File, first: int) -> None:
-        steps, budget = self._stripes.window_at(origin.path, first), _WINDOW_BYTES
-        beyond = 0
-        for file, levels in self._onward(origin):
-            count = self._shape(file).stripe_count if file.size > SMALL_FILE else 1
-            for stripe in range(first if file is origin else 0, count):
-                if (file, stripe) != (origin, first):
-                    self._stripes.predict(file.path, stripe, levels)
-                if steps > 0 and budget > 0 and levels <= self._stripes.reach:
-                    if file is not origin and stripe == 0:
-                        budget -= self._plan_edges(file)
-                    budget -= self._plan_stripe(file, stripe)
-                    steps -= 1
-                elif (beyond := beyond + 1) > _PREDICTED_BEYOND_WINDOW:
-                    break
-            # Engines read several files at once, so the next may begin before this one ends.
-            if beyond > _PREDICTED_BEYOND_WINDOW and file is not origin:
+        budget = _WINDOW_BYTES
+        window = self._stripes.window_at(origin.path, first)
+        for file, stripe, levels in islice(self._stripes_from(origin, first), window):
+            if budget <= 0 or levels > self._stripes.reach:
                 return
+            self._stripes.predict(file.path, stripe, levels)
+            if file is not origin and stripe == 0:
+                budget -= self._plan_edges(file)
+            budget -= self._plan_stripe(file, stripe)
 
     def _plan_stripe(self, file: _File, stripe: int) -> int:
         if file.size <= SMALL_FILE:
@@ -237,17 +232,12 @@ class Planner:
         return size
 
     def _plan_openings(self, origin: _File) -> None:
-        steps, budget = self._openings.window_at(origin.path, 0), _WINDOW_BYTES
-        beyond = 0
-        for file, levels in self._onward(origin):
-            if file is origin:
-                continue
-            self._openings.predict(file.path, 0, levels)
-            if steps > 0 and budget > 0 and levels <= self._openings.reach:
-                budget -= self._plan_edges(file)
-                steps -= 1
-            elif (beyond := beyond + 1) >= _PREDICTED_BEYOND_WINDOW:
+        budget = _WINDOW_BYTES
+        for file, levels in islice(self._onward(origin), 1, 1 + self._openings.window_at(origin.path, 0)):
+            if budget <= 0 or levels > self._openings.reach:
                 return
+            self._openings.predict(file.path, 0, levels)
+            budget -= self._plan_edges(file)
 
     def _plan_edges(self, file: _File) -> int:
         """Want what is read on opening a file, and return its size."""
@@ -266,6 +256,12 @@ class Planner:
     def _want(self, file: _File, start: int, end: int) -> None:
         if start < end:
             self._wants.append(Want(file.obj, start, end))
+
+    def _stripes_from(self, origin: _File, first: int) -> Iterator[tuple[_File, int, int]]:
+        for file, levels in self._onward(origin):
+            count = self._shape(file).stripe_count if file.size > SMALL_FILE else 1
+            for stripe in range(first if file is origin else 0, count):
+                yield file, stripe, levels
 
     def _onward(self, origin: _File) -> Iterator[tuple[_File, int]]:
         """`origin` and the files after it, each with how many levels up the way to it goes."""
@@ -309,18 +305,3 @@ def _levels_up(origin: FilePath, other: FilePath) -> int:
 
 def _shape_weight(shape: Shape) -> int:
     return min(4096 + 8 * len(shape.bounds) + 128 * len(shape.columns), 1 << 20)
-
-
-def _extend_run(runs: list[_Run], start: int, end: int) -> _Run:
-    """The run that a read belongs to. The most recent is kept last."""
-    for index in reversed(range(len(runs))):
-        run = runs[index]
-        if run.start - _RUN_SLACK <= end and start <= run.end + _RUN_SLACK:
-            run.start, run.end = min(run.start, start), max(run.end, end)
-            del runs[index]
-            break
-    else:
-        run = _Run(start, end)
-        del runs[:-_RUNS_PER_FILE]
-    runs.append(run)
-    return run

@@ -72,7 +72,9 @@ def read_metadata(size: int, read: ReadRange) -> "pyarrow.parquet.FileMetaData":
 
     tail = read_tail(size, read)
     try:
-        return _parse(_cut_footer(size, tail))
+        footer = _cut_footer(size, tail)
+        outline(footer)  # refuses what would overflow pyarrow's stack
+        return _parse(footer)
     except (ValueError, OSError, pyarrow.ArrowException) as error:
         raise InvalidInput(f"the Parquet footer cannot be read: {' '.join(str(error).split())}") from error
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from clonefs.catalog.values import Foreign, StoredObject
+from clonefs.catalog.values import Content, Foreign, StoredObject
 from clonefs.errors import CatalogUnavailable, Damaged, KeyMissing, StoreError
 from clonefs.files.content import inspect_file
 from clonefs.files.reader import Place, Reader, cache_usage, clear_cache
@@ -169,14 +169,9 @@ def test_small_files_are_fetched_ahead_and_a_failed_prefetch_fails_no_read(bucke
 
     bucket.before = fail_the_prefetch
     reader = bucket.reader()
-    handles = [
-        reader.open(obj, place) for (obj, _), place in zip(files, places(o for o, _ in files), strict=True)
-    ]
-    noticed = threading.Event()
-    first = places(obj for obj, _ in files)[0]
-    watched = replace(first, following=lambda *query: (noticed.set(), first.following(*query))[1])
-    reader.open(files[0][0], watched).read(0, 10)
-    assert noticed.wait(10)
+    objs = [obj for obj, _ in files]
+    handles = list(map(reader.open, objs, places(objs)))
+    handles[0].read(0, 10)
     handles[1].read(0, 10)
     assert prefetching.wait(10)
     answer = handles[2].request(0, 1000)
@@ -227,6 +222,21 @@ def test_concurrent_reads_of_a_block_share_a_request_and_close_fails_them(bucket
     assert all(isinstance(answer.exception(10), StoreError) for answer in answers)
     never.set()
     assert len(bucket.requests) == 1
+
+
+def test_one_huge_read_has_a_bounded_number_of_bytes_on_their_way(bucket):
+    obj = StoredObject(1, "huge", Content(1 << 30), Foreign("s3://theirs", None, Revision("etag")))
+    timed_out = threading.Event()
+
+    def hang(*_):
+        timed_out.wait(10)
+        raise StoreError("timed out")
+
+    bucket.before = hang
+    threading.Timer(0.3, timed_out.set).start()
+    with pytest.raises(StoreError):
+        bucket.reader().open(obj, direct=True).request(0, 1 << 30).result(10)
+    assert sum(end - start for _, start, end in bucket.requests) <= 90 * MB
 
 
 def test_stream_bypasses_the_cache_and_stays_near_its_consumer(bucket):
@@ -293,3 +303,17 @@ reader.open(StoredObject(1, "key", Content(10))).request(0, 10)
 assert "pyarrow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=30)
+
+
+def test_processes_that_share_a_cache_keep_it_within_its_limit(tmp_path):
+    script = """
+import pathlib, sys
+from clonefs.files.blocks import Blocks, checksum_blocks
+from clonefs.files.cache import DiskCache
+cache, data = DiskCache(pathlib.Path(sys.argv[1]), 4 << 20), memoryview(b"x" * 200_000)
+for i in range(int(sys.argv[2]), 600, 3):
+    cache.write(f"object{i}", Blocks(0, data, checksum_blocks(data)))
+"""
+    writers = [subprocess.Popen([sys.executable, "-c", script, tmp_path, str(i)]) for i in range(3)]
+    assert [writer.wait(30) for writer in writers] == [0, 0, 0]
+    assert 2 * MB < cache_usage(tmp_path) <= 4 * MB

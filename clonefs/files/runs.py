@@ -1,0 +1,76 @@
+"""Runs of adjoining reads in one file, and how far to read ahead of each."""
+
+from dataclasses import dataclass
+
+from clonefs.files.shape import Shape
+
+# How far the kernel may read around what a program asked for. Its windows grow with the program's reads.
+SPILL_BACK = 128 << 10
+LEAST_SPILL = 320 << 10
+_MOST_SPILL = 2560 << 10
+
+_SLACK = 16 << 10
+_RUNS_PER_FILE = 64
+_LONGEST_READAHEAD = 24 << 20
+
+
+@dataclass(slots=True)
+class Run:
+    """The bytes `[start, end)` were read, and those up to `planned_end` asked for ahead."""
+
+    start: int
+    end: int
+    spill: int = LEAST_SPILL
+    planned_end: int = 0
+
+    def first_stripe(self, shape: Shape) -> int:
+        return shape.stripe_at(self.start + min(SPILL_BACK, self.end - self.start) // 2)
+
+    def leaves_its_stripe(self, shape: Shape) -> bool:
+        """Whether the program itself, and not only the kernel, has read on into another stripe."""
+        return self.end > shape.stripe_start(self.first_stripe(shape) + 1) + self.spill
+
+    def read_ahead(self, shape: Shape, size: int, *, copying: bool) -> tuple[int, int] | None:
+        """The next range to fetch, if it is time for one."""
+        length = self.end - self.start
+        if length <= LEAST_SPILL:
+            return None
+        end = min(self._limit(shape, size, copying), self.end + min(8 * length, _LONGEST_READAHEAD))
+        # Waiting until a good part is used up keeps the requests large.
+        if end <= max(self.end, self.planned_end) or 4 * (self.planned_end - self.end) > 3 * (end - self.end):
+            return None
+        start, self.planned_end = max(self.end, self.planned_end), end
+        return start, end
+
+    def _limit(self, shape: Shape, size: int, copying: bool) -> int:
+        """The end of the largest thing (file, stripe or chunk) that this run seems to read whole."""
+        stripe = self.first_stripe(shape)
+        stripe_start, stripe_end = shape.stripe_start(stripe), shape.stripe_start(stripe + 1)
+        if self.leaves_its_stripe(shape) and self.end - self.start > stripe_end - stripe_start:
+            return size
+        if copying:
+            return stripe_end + LEAST_SPILL + SPILL_BACK
+        first, chunk = shape.chunk_at(self.start + SPILL_BACK), shape.chunk_at(self.end - 1)
+        if chunk == first or self.end - shape.bounds[chunk] > self.spill:
+            return shape.bounds[chunk + 1]
+        beyond_first = self.end - shape.bounds[first + 1]
+        if beyond_first > 2 * self.spill and self.end != shape.bounds[chunk + 1]:
+            return min(stripe_end, self.end + beyond_first // 2)
+        return self.end
+
+
+def extend_run(runs: list[Run], start: int, end: int) -> Run:
+    """The run that a read belongs to. The most recent is kept last."""
+    for index in reversed(range(len(runs))):
+        run = runs[index]
+        if run.start - _SLACK <= end and start <= run.end + _SLACK:
+            run.start, run.end = min(run.start, start), max(run.end, end)
+            del runs[index]
+            break
+    else:
+        run = Run(start, end)
+        del runs[:-_RUNS_PER_FILE]
+    if end - start > LEAST_SPILL:
+        run.spill = min(_MOST_SPILL, max(run.spill, 3 * (end - start)))
+    runs.append(run)
+    return run
