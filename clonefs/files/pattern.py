@@ -9,6 +9,7 @@ from clonefs.files.shape import Shape
 _STEP = 8 << 10
 _SLACK = 64 << 10
 _JOINED_GAP = 64 << 10  # cheaper to fetch than a request is to make
+_TRIFLE = 32 << 10  # not worth the risk of a request of its own
 _LONGEST_PART = 8 << 20  # the rest of a longer chunk is read ahead when the reader gets there
 _SAMPLES = 8
 _HALF_LIFE = 12  # in stripes
@@ -82,11 +83,12 @@ class Pattern:
             whole = [sample for sample in samples if sample.whole]
             if whole and column.stripes * len(whole) / len(samples) >= _WHOLE_SHARE * most:
                 head, tail = max(sample.head + sample.tail for sample in whole), 0
-            elif column.stripes >= _PARTIAL_SHARE * most:
-                head = median_high(sample.head for sample in samples)
-                tail = median_high(sample.tail for sample in samples)
             else:
-                continue
+                head = _usual([sample.head for sample in samples])
+                tail = _usual([sample.tail for sample in samples])
+                share = _WHOLE_SHARE if head + tail <= _TRIFLE else _PARTIAL_SHARE
+                if column.stripes < share * most:
+                    continue
             self._wanted[key] = head, tail = _rounded(head), _rounded(tail)
             known = before.get(key, (0, 0))
             grew |= head > known[0] or tail > known[1]
@@ -122,6 +124,11 @@ class Pattern:
                 del column.samples[next(iter(column.samples))]
             sample = column.samples[row_group] = _Sample()
         return sample
+
+
+def _usual(lengths: list[int]) -> int:
+    ceiling = median_high(lengths) + _TRIFLE
+    return max(length for length in lengths if length <= ceiling)
 
 
 def _rounded(length: int) -> int:

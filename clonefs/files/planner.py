@@ -139,7 +139,7 @@ class Planner:
             self._opened(file)
         else:
             if ahead := run.read_ahead(shape, file.size, copying=run.start == 0 and not file.footer_read):
-                self._want(file, ahead[0], min(ahead[1], file.size))
+                self._want(file, *ahead)
             self._read_columns(file, shape, run, start, end)
 
     def plan(self) -> Iterator[Want]:

@@ -35,9 +35,12 @@ class Run:
         length = self.end - self.start
         if length <= LEAST_SPILL:
             return None
-        end = min(self._limit(shape, size, copying), self.end + min(8 * length, _LONGEST_READAHEAD))
+        limit = min(size, self._limit(shape, size, copying))
+        end = min(limit, self.end + min(8 * length, _LONGEST_READAHEAD))
+        if end <= max(self.end, self.planned_end):
+            return None
         # Waiting until a good part is used up keeps the requests large.
-        if end <= max(self.end, self.planned_end) or 4 * (self.planned_end - self.end) > 3 * (end - self.end):
+        if end < limit and 4 * (self.planned_end - self.end) > 3 * (end - self.end):
             return None
         start, self.planned_end = max(self.end, self.planned_end), end
         return start, end

@@ -168,9 +168,12 @@ def test_scattered_lookups_of_small_files_prefetch_nothing():
 @pytest.mark.parametrize("shape", [{"size": 30 * MB}, {}], ids=["other", "parquet"])
 def test_copying_whole_files_seldom_waits(shape):
     scan = Scan(partitioned(1, 4, **shape))
-    for file in scan.files:
+    for file in scan.files[:2]:
         scan.read(file, 0, file.size)
-    assert scan.waits < 16
+    waits_while_learning = scan.waits
+    for file in scan.files[2:]:
+        scan.read(file, 0, file.size)
+    assert scan.waits == waits_while_learning < 16
 
 
 def test_two_queries_at_once_are_both_served():
