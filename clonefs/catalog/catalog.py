@@ -1,0 +1,256 @@
+"""An open catalog: snapshots for readers, and one write transaction at a time."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from threading import Lock
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from clonefs.catalog import changelog, counts, migrations, records
+from clonefs.catalog.connection import PATIENCE_SECONDS, Connection, ConnectionLost, Database
+from clonefs.catalog.transaction import (
+    SHARED,
+    VOLUME_COLUMNS,
+    Actor,
+    Clock,
+    SealedNodes,
+    Snapshot,
+    Transaction,
+    VolumeRow,
+)
+from clonefs.catalog.values import LeaseId
+from clonefs.errors import CatalogUnavailable, Superseded
+
+T = TypeVar("T")
+_IDLE_CONNECTIONS = 8
+_NOBODY = Actor()
+
+
+class _Job(Struct, frozen=True):
+    work: Callable[[Transaction], Any]
+    actor: Actor
+    bookkeeping: bool
+    outcome: Future[Any]
+
+
+class Catalog:
+    def __init__(self, database: Database, clock: Clock, *, copyable: bool = False) -> None:
+        """`copyable` says that a copy of the catalog brings its own store, and so may write."""
+        self.database = database
+        self.clock = clock
+        self._copyable = copyable
+        self._sealed = SealedNodes()
+        self._idle: deque[Connection] = deque()
+        self._waiting: deque[_Job] = deque()
+        self._write_lock = Lock()
+
+    def exists(self) -> bool:
+        return self._format() > 0
+
+    def upgrade(self) -> None:
+        """Bring a catalog of an earlier release up to date."""
+        found = self._format()
+        if not found:
+            raise CatalogUnavailable(
+                f"{self.database.location} holds no catalog. Rebuild it with `clonefs recover`."
+            )
+        if found < migrations.FORMAT:
+            with self.exclusive() as db:
+                migrations.upgrade(db, self.database.location)
+
+    def _format(self) -> int:
+        return self.read(lambda snap: migrations.format_of(snap.db, self.database.location))
+
+    def lay_out(self, db: Connection, volume_id: str, store: str, endpoint: str | None) -> Snapshot:
+        """Make an empty catalog inside `exclusive`."""
+        migrations.upgrade(db, self.database.location)
+        row = VolumeRow(
+            migrations.FORMAT, volume_id, store, endpoint, self.identity, None, 0, 0, 1, 0, 0, 0, None
+        )
+        marks = ", ".join("?" * len(VOLUME_COLUMNS))
+        db.run(f"INSERT INTO volume ({', '.join(VOLUME_COLUMNS)}) VALUES ({marks})", astuple(row))
+        return self._snapshot(db, SHARED)
+
+    @cached_property
+    def identity(self) -> str:
+        return self.database.identity()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextmanager
+    def snapshot(self, view: LeaseId = SHARED) -> Iterator[Snapshot]:
+        """For long scans. `read` also survives a lost connection."""
+        with self._connection(write=False) as db:
+            yield self._snapshot(db, view)
+
+    def read(self, work: Callable[[Snapshot], T], view: LeaseId = SHARED) -> T:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                with self.snapshot(view) as snap:
+                    return work(snap)
+            except ConnectionLost:
+                if time.monotonic() > deadline:
+                    raise
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Connection]:
+        """A bare write transaction, for work on the catalog as a whole."""
+        with self._connection(write=True) as db:
+            yield db
+            db.commit()
+
+    def write(
+        self, work: Callable[[Transaction], T], actor: Actor = _NOBODY, *, bookkeeping: bool = False
+    ) -> T:
+        """Run `work` atomically. It may be run more than once, so it changes nothing but the catalog.
+
+        Threads that wait for the lock share the next commit. `bookkeeping` work (leases, the journal's
+        progress) takes no sequence number, is safe to repeat, and is allowed in a superseded catalog.
+        """
+        job = _Job(work, actor, bookkeeping, Future())
+        try:
+            self._waiting.append(job)
+            with self._write_lock:
+                if not job.outcome.done():
+                    self._commit_waiting()
+        finally:
+            # After Ctrl-C, no other thread may pick this job up.
+            job.outcome.cancel()
+        result: T = job.outcome.result()
+        return result
+
+    def require_writable(self, volume: VolumeRow) -> None:
+        if volume.superseded:
+            raise Superseded(volume.superseded)
+        if not self._copyable and volume.identity != self.identity:
+            raise Superseded(
+                f"the catalog {self.database.location} is a copy or a restored backup, and two catalogs on"
+                " one store would delete each other's data, so it only reads. If the original is gone for"
+                " good, run `clonefs recover --take-over`."
+            )
+
+    def _commit_waiting(self) -> None:
+        batch: list[_Job] = []
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        try:
+            while True:
+                while self._waiting:
+                    batch.append(self._waiting.popleft())
+                if not (batch := [job for job in batch if not job.outcome.done()]):
+                    return
+                try:
+                    self._attempt(batch)
+                except Exception as error:
+                    if not isinstance(error, ConnectionLost) or time.monotonic() > deadline:
+                        for job in batch:
+                            _settle(job, error=error)
+                if all(job.outcome.done() for job in batch):
+                    return
+        finally:
+            self._waiting.extendleft(job for job in reversed(batch) if not job.outcome.done())
+
+    def _attempt(self, batch: list[_Job]) -> None:
+        """Commit the batch, or fail the one job that raises and leave the others for another attempt."""
+        token = secrets.randbits(63)
+        results = []
+        committing = False
+        try:
+            with self._connection(write=True) as db:
+                start = self._snapshot(db, SHARED)
+                for job in batch:
+                    try:
+                        results.append(self._run(start, job, token))
+                    except ConnectionLost:
+                        raise
+                    except Exception as error:
+                        _settle(job, error=error)
+                        return
+                assignments = ", ".join(f"{column} = ?" for column in VOLUME_COLUMNS)
+                db.run(f"UPDATE volume SET {assignments}", astuple(start.volume))
+                committing = True
+                db.commit()
+        except (ConnectionLost, KeyboardInterrupt) as error:
+            if not committing or not self._has_landed(start.volume.seq, token):
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                for job, result in zip(batch, results, strict=True):
+                    _settle(job, result=result)
+                raise
+        for job, result in zip(batch, results, strict=True):
+            _settle(job, result=result)
+
+    def _run(self, start: Snapshot, job: _Job, token: int) -> Any:
+        txn = Transaction(start, job.actor)
+        if not job.bookkeeping:
+            self.require_writable(txn.volume)
+            txn.volume.seq += 1
+            txn.volume.time = max(txn.now, txn.volume.time + 1000)
+        result = job.work(txn)
+        counts.settle(txn)
+        if not job.bookkeeping:
+            records.queue(txn, token)
+            changelog.append(txn, token)
+        return result
+
+    def _has_landed(self, seq: int, token: int) -> bool:
+        try:
+            # Under the write lock, so that a commit that is still on its way has ended.
+            with self._connection(write=True) as db:
+                return changelog.has_landed(self._snapshot(db, SHARED), seq, token)
+        except CatalogUnavailable as error:
+            raise CatalogUnavailable(f"the change may or may not have been made: {error}") from error
+
+    def _snapshot(self, db: Connection, view: LeaseId) -> Snapshot:
+        return Snapshot(db, self.database.location, self.clock, self._sealed, view)
+
+    @contextmanager
+    def _connection(self, *, write: bool) -> Iterator[Connection]:
+        db = self._begin(write=write)
+        try:
+            yield db
+        finally:
+            try:
+                db.rollback()
+            except CatalogUnavailable:
+                db.close()
+            else:
+                self._idle.append(db)
+                if len(self._idle) > _IDLE_CONNECTIONS:
+                    with suppress(IndexError):
+                        self._idle.popleft().close()
+
+    def _begin(self, *, write: bool) -> Connection:
+        while True:
+            try:
+                db, fresh = self._idle.pop(), False
+            except IndexError:
+                db, fresh = self.database.connect(), True
+            try:
+                if write:
+                    db.begin_write()
+                else:
+                    db.begin_read()
+            except BaseException as error:
+                db.close()
+                if fresh or not isinstance(error, ConnectionLost):
+                    raise
+            else:
+                return db
+
+
+def _settle(job: _Job, *, result: object = None, error: Exception | None = None) -> None:
+    if not job.outcome.done() and job.outcome.set_running_or_notify_cancel():
+        if error is None:
+            job.outcome.set_result(result)
+        else:
+            job.outcome.set_exception(error)

@@ -1,0 +1,80 @@
+"""What the catalog needs of a database. Queries are written once, in the SQL that both share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+from clonefs.errors import CatalogUnavailable
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+#: How long a caller waits for the write lock, or for a server that has gone away.
+PATIENCE_SECONDS = 30.0
+_IDS_PER_STATEMENT = 1000
+
+
+class ConnectionLost(CatalogUnavailable):
+    """The connection broke. A transaction that was being committed may have landed."""
+
+
+class Connection(Protocol):
+    """One connection, used by one thread at a time. Parameters are `?`; `now_ns()` is its clock."""
+
+    def rows(self, sql: str, params: Sequence[object] = ()) -> list[Row]: ...
+
+    def run(self, sql: str, params: Sequence[object] = ()) -> None: ...
+
+    def run_many(self, sql: str, params: Sequence[Sequence[object]]) -> None: ...
+
+    def has_catalog(self) -> bool:
+        """Whether the catalog's tables exist."""
+
+    def begin_read(self) -> None:
+        """Start a snapshot, which blocks no writer."""
+
+    def begin_write(self) -> None:
+        """Start the volume's only write transaction."""
+
+    def commit(self) -> None: ...
+
+    def rollback(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Database(Protocol):
+    """Where a catalog lives."""
+
+    @property
+    def location(self) -> str:
+        """A path or URL for messages, with no secret in it."""
+
+    def create(self) -> None:
+        """Make room for a catalog, unless there is some."""
+
+    def connect(self) -> Connection: ...
+
+    def identity(self) -> str:
+        """A value that a copy or a restored backup of this database does not share."""
+
+
+def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(values)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def rows_for(db: Connection, sql: str, ids: Iterable[object], *params: object) -> list[Row]:
+    """Run `sql` for any number of `ids`, which stand at `{ids}`, after every other parameter."""
+    return [
+        row
+        for batch in batched(ids, _IDS_PER_STATEMENT)
+        for row in db.rows(sql.format(ids=",".join("?" * len(batch))), (*params, *batch))
+    ]
+
+
+def run_for(db: Connection, sql: str, ids: Iterable[object], *params: object) -> None:
+    """As `rows_for`, for a statement that returns nothing."""
+    for batch in batched(ids, _IDS_PER_STATEMENT):
+        db.run(sql.format(ids=",".join("?" * len(batch))), (*params, *batch))
