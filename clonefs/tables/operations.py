@@ -1,0 +1,386 @@
+"""File system calls on a volume, for every face that offers them. They change heads and make no version."""
+
+import stat
+from collections.abc import Callable, Mapping
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from clonefs.catalog import btree, items, nodes, tree, versions
+from clonefs.catalog.entry import Attributes, Entry, Parts
+from clonefs.catalog.items import TABLE_DEPTH, Item
+from clonefs.catalog.transaction import SHARED, Snapshot, Transaction
+from clonefs.catalog.values import ItemId, NodeId
+from clonefs.catalog.versions import Version
+from clonefs.errors import (
+    AlreadyExists,
+    InvalidInput,
+    IsADirectory,
+    NotADirectory,
+    NotEmpty,
+    NotFound,
+    ReadOnly,
+    Refused,
+    WrongLevel,
+)
+from clonefs.tables import history, lifecycle, names, namespace, permissions
+
+
+class Location(Struct, frozen=True):
+    """A database, schema or table, or a path in a table's head or in one of its versions."""
+
+    item: ItemId
+    path: Parts = ()
+    version: Version | None = None
+
+    def child(self, name: str) -> "Location":
+        return Location(self.item, (*self.path, name), self.version)
+
+
+class Found(Struct, frozen=True, gc=False):
+    """What a name stands for. Down to tables it is an item; with `@…`, a version of one."""
+
+    entry: Entry
+    item: ItemId | None = None
+    version: Version | None = None
+
+
+def found_item(item: Item, name: str | None = None, version: Version | None = None) -> Found:
+    # A version has the table's present permissions, so that a revocation covers history.
+    attributes = replace(item.attributes, mtime=version.time) if version else item.attributes
+    root, totals = (version.root, version.totals) if version else (item.head, item.totals)
+    return Found(Entry(name or item.name, attributes, root, totals), item.id, version)
+
+
+def _shown(entry: Entry, table: Item) -> Found:
+    attributes = permissions.claimed(entry.attributes, table.claim)
+    return Found(entry if attributes is entry.attributes else replace(entry, attributes=attributes))
+
+
+def _open(snap: Snapshot, location: Location) -> tuple[Item, NodeId | None]:
+    """The item, and the root of the tree that the location lies in."""
+    if location.version is None:
+        item = namespace.by_id(snap, location.item)
+        return item, item.head
+    # A version that is in use outlives its table.
+    gone = Item(location.item, items.ROOT, "", TABLE_DEPTH, Attributes(stat.S_IFDIR), 0)
+    return items.get(snap, location.item) or gone, location.version.root
+
+
+def describe(snap: Snapshot, location: Location) -> Found | None:
+    item, root = _open(snap, location)
+    if not location.path:
+        return found_item(item, version=location.version)
+    entry = tree.lookup(snap, root, location.path)
+    return _shown(entry, item) if entry else None
+
+
+def lookup(snap: Snapshot, directory: Location, name: str) -> Found | None:
+    item, root = _open(snap, directory)
+    if item.is_table:
+        entry = tree.lookup(snap, root, (*directory.path, name))
+        return _shown(entry, item) if entry else None
+    table_name, at, suffix = name.partition("@")
+    child = items.child(snap, item.id, table_name)
+    if child is None or not at:
+        return found_item(child) if child else None
+    try:
+        version = history.resolve(snap, child, names.parse_when(suffix, snap.now)) if child.is_table else None
+    except (NotFound, InvalidInput):
+        return None
+    return found_item(child, name, version) if version else None
+
+
+def unversioned_table(snap: Snapshot, directory: Location, name: str) -> Item | None:
+    """The table whose head must become a version before `name`, a `table@instant`, can be looked up."""
+    table_name, _, suffix = name.partition("@")
+    table = items.child(snap, directory.item, table_name) if suffix[:1].isdigit() else None
+    try:
+        when = names.parse_when(suffix, snap.now) if table and snap.view == SHARED else None
+    except InvalidInput:
+        return None
+    past = isinstance(when, names.Instant) and when.time <= snap.now
+    return table if table and past and history.needs_capture(table, when) else None
+
+
+def resolve(snap: Snapshot, parts: Parts) -> tuple[Location, Found | None]:
+    """A path from the volume's root. If it is missing above a table's files, the location is its parent's."""
+    location = Location(items.ROOT)
+    found = describe(snap, location)
+    for depth, name in enumerate(parts[:TABLE_DEPTH], 1):
+        if (found := lookup(snap, location, name)) is None or found.item is None:
+            if depth < len(parts):
+                # This names the part that is missing, and why.
+                wanted = names.parse(".".join(parts[:depth]), snap.now)
+                history.resolve(snap, namespace.find(snap, wanted.parts), wanted.when)
+                raise NotFound(f"there is no {'/'.join(parts[:depth])}.")
+            return location, None
+        location = Location(found.item, (), found.version)
+    if len(parts) <= TABLE_DEPTH:
+        return location, found
+    location = replace(location, path=parts[TABLE_DEPTH:])
+    return location, describe(snap, location)
+
+
+def listing(snap: Snapshot, directory: Location, after: str = "", limit: int | None = None) -> list[Found]:
+    """What a directory holds, in name order, from just after the name `after`."""
+    item, root = _open(snap, directory)
+    if not item.is_table:
+        children = items.children(snap, item.id, after, 1 << 62 if limit is None else limit + 1)
+        return [found_item(child) for child in children if child.name != after][:limit]
+    if directory.path:
+        entry = tree.lookup(snap, root, directory.path)
+        root = entry.child if entry else None
+    entries = (entry for entry in btree.scan(snap, root, after) if entry.name != after)
+    return [_shown(entry, item) for entry in islice(entries, limit)]
+
+
+def writable_table(snap: Snapshot, location: Location) -> Item:
+    item = _changeable(snap, location)
+    if not item.is_table:
+        raise Refused(
+            f"files go inside a table, at database/schema/table/, and {namespace.full_name(snap, item)} is"
+            " not a table. Make the missing directories first."
+        )
+    namespace.require_writable(snap, item)
+    return item
+
+
+def _changeable(snap: Snapshot, location: Location) -> Item:
+    if location.version:
+        raise ReadOnly(
+            f"v{location.version.number} is a version, which cannot change. Clone it to get a writable table."
+        )
+    return namespace.by_id(snap, location.item)
+
+
+def _edit(
+    txn: Transaction, table: Item, changes: Mapping[Parts, Entry | None], *, wrote: bool, mtime: int | None
+) -> None:
+    """Change a head. With `mtime`, that becomes the time of each directory that gains or loses a name."""
+    edits = dict(changes)
+    attributes = table.attributes
+    for path in changes:
+        txn.touch(table.id, path)
+        if mtime is None or path[:-1] in edits:
+            continue
+        if len(path) == 1:
+            attributes = replace(attributes, mtime=mtime, ctime=mtime)
+        elif (parent := tree.lookup(txn, table.head, path[:-1])) and parent.is_directory:
+            edits[path[:-1]] = replace(
+                parent, attributes=replace(parent.attributes, mtime=mtime, ctime=mtime)
+            )
+    head = tree.edit(txn, table.head, edits, namespace.new_directory(txn, attributes))
+    items.save(txn, table, replace(history.changed(txn, table, head, wrote=wrote), attributes=attributes))
+
+
+def keep_work_of_others(txn: Transaction, table: Item) -> Item:
+    """Called before a process removes or overwrites a file that it did not write."""
+    return history.capture(txn, table) if history.holds_work_of_others(table, txn.actor.process) else table
+
+
+def _require_directory(snap: Snapshot, table: Item, path: Parts) -> None:
+    if path:
+        if (entry := tree.lookup(snap, table.head, path)) is None:
+            raise NotFound(f"there is no directory {'/'.join(path)} in {namespace.full_name(snap, table)}.")
+        if not entry.is_directory:
+            raise NotADirectory(f"{'/'.join(path)} in {namespace.full_name(snap, table)} is not a directory.")
+
+
+def create(txn: Transaction, directory: Location, entry: Entry, *, mtime: int) -> Found:
+    """Claim a name that nobody has: `mkdir`, `link`, `symlink`, `mknod` and `O_EXCL`."""
+    parent = _changeable(txn, directory)
+    if not parent.is_table and entry.is_directory:
+        return found_item(_make_item(txn, parent, entry.name, entry.attributes))
+    table = writable_table(txn, directory)
+    path = (*directory.path, entry.name)
+    names.check_path(path)
+    _require_directory(txn, table, directory.path)
+    if tree.lookup(txn, table.head, path):
+        raise AlreadyExists(f"{'/'.join(path)} already exists in {namespace.full_name(txn, table)}.")
+    entry = _owned_now(txn, entry)
+    _edit(txn, table, {path: entry}, wrote=True, mtime=mtime)
+    return Found(entry)
+
+
+def _owned_now(txn: Transaction, entry: Entry) -> Entry:
+    """In the catalog's time: this host's clock may be behind the claim of a clone that was just made."""
+    return replace(entry, attributes=replace(entry.attributes, owned=txn.now))
+
+
+def _make_item(txn: Transaction, parent: Item, name: str, attributes: Attributes) -> Item:
+    namespace.require_free(txn, parent, name)
+    if earlier := lifecycle.predecessor(txn, parent, name):
+        item = lifecycle.revive(txn, earlier, parent, name)
+    else:
+        item = items.save(txn, None, namespace.new_item(txn, parent, name, attributes))
+    return items.save(txn, item, history.changed(txn, item, None, wrote=False)) if item.is_table else item
+
+
+def put(txn: Transaction, location: Location, entry: Entry, *, mtime: int) -> None:
+    """Give a path a file, whatever file it had. Missing directories are made: no close loses its bytes."""
+    table = writable_table(txn, location)
+    names.check_path(location.path)
+    old = tree.lookup(txn, table.head, location.path)
+    if old and old.is_directory:
+        raise IsADirectory(f"{'/'.join(location.path)} in {namespace.full_name(txn, table)} is a directory.")
+    _edit(
+        txn,
+        table,
+        {location.path: entry if old else _owned_now(txn, entry)},
+        wrote=True,
+        mtime=None if old else mtime,
+    )
+
+
+def change_attributes(
+    txn: Transaction, location: Location, change: Callable[[Attributes], Attributes]
+) -> Attributes:
+    """Returns the new attributes as the table shows them."""
+    item = _changeable(txn, location)
+    if not location.path:
+        # Also for a snapshot: who may read it is not part of what it holds.
+        return namespace.set_attributes(txn, item, change(item.attributes)).attributes
+    table = writable_table(txn, location)
+    if (entry := tree.lookup(txn, table.head, location.path)) is None:
+        raise NotFound(f"there is no {'/'.join(location.path)} in {namespace.full_name(txn, table)}.")
+    attributes = change(entry.attributes)
+    _edit(txn, table, {location.path: replace(entry, attributes=attributes)}, wrote=False, mtime=None)
+    return permissions.claimed(attributes, table.claim)
+
+
+def remove(
+    txn: Transaction, directory: Location, name: str, *, is_directory: bool, own: bool, mtime: int
+) -> bool:
+    """`unlink` or `rmdir`. `own` says that the caller wrote the file.
+
+    Returns false if a protected table was not removed, but had its last whole version put back.
+    """
+    parent = _changeable(txn, directory)
+    if "@" in name and not parent.is_table:
+        raise ReadOnly(f"{name} is a version, which cannot be removed.")
+    if (found := lookup(txn, directory, name)) is None:
+        raise NotFound(f"there is no {name} in {namespace.full_name(txn, parent)}.")
+    _require_replaceable(txn, found, by_directory=is_directory)
+    if found.item is not None:
+        return _remove_item(txn, namespace.by_id(txn, found.item))
+    table = writable_table(txn, directory)
+    if not own:
+        table = keep_work_of_others(txn, table)
+    _edit(txn, table, {(*directory.path, name): None}, wrote=False, mtime=mtime)
+    return True
+
+
+def _remove_item(txn: Transaction, item: Item) -> bool:
+    if item.is_table and namespace.protector(txn, item):
+        if whole := versions.get(txn, item.id, item.whole_version):
+            if txn.view == SHARED:
+                history.replace_head(
+                    txn, item, whole.root, whole.metadata, "restore", f"v{whole.number}: protected"
+                )
+            else:
+                items.update(txn, item, head=whole.root, totals=whole.totals)
+        return False
+    namespace.require_unprotected(txn, item, "remove")
+    lifecycle.mark_dropped(txn, item, removed=True)
+    return True
+
+
+def _require_replaceable(snap: Snapshot, found: Found, *, by_directory: bool) -> None:
+    entry = found.entry
+    if entry.is_directory and not by_directory:
+        raise IsADirectory(f"{entry.name} is a directory.")
+    if by_directory and not entry.is_directory:
+        raise NotADirectory(f"{entry.name} is not a directory.")
+    if entry.child is not None or (found.item is not None and items.children(snap, found.item, limit=1)):
+        raise NotEmpty(f"{entry.name} is not empty.")
+
+
+def rename(
+    txn: Transaction,
+    source: tuple[Location, str],
+    target: tuple[Location, str],
+    *,
+    replacing: bool = True,
+    exchange: bool = False,
+    own: bool = False,
+    mtime: int,
+) -> Found:
+    """`renameat2`. `own` says that the caller wrote the file that is replaced. Returns the new target."""
+    (old_directory, old_name), (new_directory, new_name) = source, target
+    old_parent, new_parent = _changeable(txn, old_directory), _changeable(txn, new_directory)
+    moving, taken = lookup(txn, *source), lookup(txn, *target)
+    if moving is None or (exchange and taken is None):
+        raise NotFound(f"there is no {old_name if moving is None else new_name}.")
+    if moving.version or (taken and taken.version):
+        raise ReadOnly("a version cannot be renamed or replaced.")
+    if old_parent.depth != new_parent.depth:
+        if old_parent.is_table and not moving.entry.is_directory:
+            writable_table(txn, new_directory)
+        raise WrongLevel(f"{old_name} would become something else by that rename.")
+    if taken and not exchange:
+        if not replacing:
+            raise AlreadyExists(f"{new_name} already exists.")
+        _require_replaceable(txn, taken, by_directory=moving.entry.is_directory)
+    if moving.item is None:
+        _rename_entry(txn, old_directory.child(old_name), new_directory.child(new_name), exchange, own, mtime)
+    elif taken and taken.item and exchange:
+        lifecycle.swap(txn, namespace.by_id(txn, moving.item), namespace.by_id(txn, taken.item))
+    else:
+        _rename_item(txn, namespace.by_id(txn, moving.item), new_parent, new_name)
+    renamed = lookup(txn, *target)
+    assert renamed is not None
+    return renamed
+
+
+def _rename_item(txn: Transaction, item: Item, parent: Item, name: str) -> None:
+    if taken := items.child(txn, parent.id, name):
+        namespace.require_unprotected(txn, taken, "replace")
+        lifecycle.mark_dropped(txn, taken, removed=True)
+    earlier = lifecycle.predecessor(txn, parent, name)
+    if earlier is None or item.read_only or namespace.protector(txn, item):
+        lifecycle.move(txn, item, parent, name)
+        return
+    # Writing a table aside and moving it over the old one is an overwrite: the name's history goes on.
+    item = history.capture(txn, item)
+    nodes.seal(txn, item.head)
+    continued = lifecycle.revive(txn, earlier, parent, name)
+    if txn.view == SHARED:
+        continued = items.update(txn, continued, unfinished=None)
+        history.replace_head(txn, continued, item.head, continued.metadata, "rename", f"from {item.name}")
+    else:
+        items.save(txn, continued, history.changed(txn, continued, item.head, wrote=True))
+    lifecycle.mark_dropped(txn, item)
+
+
+def _rename_entry(
+    txn: Transaction, old: Location, new: Location, exchange: bool, own: bool, mtime: int
+) -> None:
+    source, target = writable_table(txn, old), writable_table(txn, new)
+    names.check_path(new.path)
+    _require_directory(txn, target, new.path[:-1])
+    moving, taken = tree.lookup(txn, source.head, old.path), tree.lookup(txn, target.head, new.path)
+    assert moving is not None
+    shorter = min(len(old.path), len(new.path))
+    if source.id == target.id and old.path[:shorter] == new.path[:shorter]:
+        if old.path == new.path:
+            return
+        raise InvalidInput(f"{'/'.join(old.path)} cannot be moved into itself.")
+    if taken and not exchange and not own:
+        target = keep_work_of_others(txn, target)
+    left = _carried(taken, target, source, txn.now) if taken and exchange else None
+    arrived = _carried(moving, source, target, txn.now)
+    if source.id == target.id:
+        _edit(txn, target, {old.path: left, new.path: arrived}, wrote=True, mtime=mtime)
+    else:
+        _edit(txn, keep_work_of_others(txn, source), {old.path: left}, wrote=exchange, mtime=mtime)
+        _edit(txn, target, {new.path: arrived}, wrote=True, mtime=mtime)
+
+
+def _carried(entry: Entry, source: Item, target: Item, now: int) -> Entry:
+    """An entry that moves keeps the owner that it showed."""
+    attributes = entry.attributes
+    if source.id != target.id:
+        attributes = replace(permissions.claimed(attributes, source.claim), owned=now)
+    return replace(entry, attributes=replace(attributes, ctime=now))

@@ -1,0 +1,146 @@
+"""A table held still for reading: whatever happens to it meanwhile, these files stay."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Self
+
+from msgspec import Struct
+
+from clonefs.catalog import items, nodes, objects, tree
+from clonefs.catalog.connection import batched
+from clonefs.catalog.entry import Entry, Parts, Totals
+from clonefs.catalog.items import Item
+from clonefs.catalog.metadata import Metadata
+from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog.values import NodeId, StoredObject
+from clonefs.catalog.versions import Version
+from clonefs.errors import Superseded
+from clonefs.tables import history, lifecycle, mounts, namespace
+from clonefs.tables.engine import Engine
+from clonefs.tables.names import Name
+
+if TYPE_CHECKING:
+    from clonefs.files.reader import OpenObject
+
+
+class State(Struct, frozen=True):
+    """A table's head, or one of its versions."""
+
+    name: Name
+    item: Item
+    root: NodeId | None
+    totals: Totals
+    metadata: Metadata
+    #: `None` for the head.
+    version: Version | None = None
+
+
+class TableFile(Struct, frozen=True, gc=False):
+    path: Parts
+    entry: Entry
+    stored: StoredObject | None
+
+
+def state_of(snap: Snapshot, name: Name) -> State:
+    item = namespace.find_table(snap, name.parts)
+    if name.when is None:
+        return State(name, item, item.head, item.totals, item.metadata)
+    version = history.resolve(snap, item, name.when)
+    return State(name, item, version.root, version.totals, version.metadata, version)
+
+
+def catch_up(engine: Engine) -> list[mounts.Reply]:
+    """Before a command looks: this host's closed files are in their heads, and expired items are dropped."""
+    replies = engine.settle()
+    if engine.read(lambda snap: items.due(snap, 1, dropped=False)):
+        with suppress(Superseded):
+            while engine.catalog.write(lambda txn: lifecycle.attend_to_due(txn, 1000), engine.actor()):
+                pass
+            engine.announce()
+    return replies
+
+
+def prepare(engine: Engine, name: Name) -> None:
+    """Before reading the past: what `name` means is a version, and its record is in the store."""
+    if name.when is None:
+        return
+    tables = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
+    with suppress(Superseded):
+        if heads := [table.id for _, table in tables if history.needs_capture(table, name.when)]:
+            engine.catalog.write(
+                lambda txn: [history.capture(txn, namespace.by_id(txn, head)) for head in heads],
+                engine.actor(),
+            )
+        engine.journal.flush()
+
+
+def with_objects(snap: Snapshot, entries: Iterator[tuple[Parts, Entry]]) -> Iterator[TableFile]:
+    for batch in batched(entries, 500):
+        found = objects.load(snap, (entry.object for _, entry in batch if entry.object))
+        yield from (
+            TableFile(path, entry, found[entry.object] if entry.object else None) for path, entry in batch
+        )
+
+
+def following(
+    snap: Snapshot, root: NodeId | None, path: Parts, count: int
+) -> list[tuple[Parts, StoredObject]]:
+    """The next data files after `path`, for the read planner."""
+    files = with_objects(snap, islice(tree.data_files(snap, root, path), count))
+    return [(file.path, file.stored) for file in files if file.stored]
+
+
+class OpenTable:
+    """Pins a sealed tree until it is closed or garbage."""
+
+    def __init__(self, engine: Engine, state: State) -> None:
+        """The caller is inside `lease.looking()`, or holds the tree in another way."""
+        self.engine = engine
+        self.state = state
+        engine.lease.current()
+        engine.lease.pin(state.root)
+        self.close = weakref.finalize(self, engine.lease.unpin, state.root)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def walk(self) -> Iterator[TableFile]:
+        """Every file, directory and link."""
+        with self.engine.catalog.snapshot() as snap:
+            yield from with_objects(snap, tree.walk(snap, self.state.root))
+
+    def data_files(self) -> list[TableFile]:
+        return self.engine.read(lambda snap: list(with_objects(snap, tree.data_files(snap, self.state.root))))
+
+    def open(self, path: Parts, stored: StoredObject) -> "OpenObject":
+        """Read one of the table's files, through the cache and the planner."""
+        from clonefs.files.reader import Place
+
+        engine, root = self.engine, self.state.root
+        place = Place(
+            root, path, lambda after, count: engine.read(lambda snap: following(snap, root, after, count))
+        )
+        return engine.open_object(stored, place)
+
+
+def open_table(engine: Engine, name: Name) -> OpenTable:
+    def sealed(txn: Transaction) -> State:
+        state = state_of(txn, name)
+        nodes.seal(txn, state.root)
+        return state
+
+    prepare(engine, name)
+    with engine.lease.looking():
+        state = engine.read(lambda snap: state_of(snap, name))
+        if state.version is None and state.item.is_dirty:
+            try:
+                state = engine.catalog.write(sealed)
+            except Superseded:
+                # Nobody can change this catalog's heads.
+                return OpenTable(engine, state)
+        return OpenTable(engine, state)
