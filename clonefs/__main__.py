@@ -1,0 +1,3 @@
+from clonefs.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `clonefs` command: argument parsing and printing, nothing else."""
