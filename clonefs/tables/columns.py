@@ -1,6 +1,8 @@
 """A table's columns: those declared, those in its files, and those in its paths."""
 
 from contextlib import suppress
+from datetime import time
+from functools import reduce
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -9,6 +11,7 @@ from clonefs.catalog import objects
 from clonefs.catalog.entry import Parts, Totals
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Snapshot
+from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -33,23 +36,72 @@ def table_schema(snap: Snapshot, totals: Totals, metadata: Metadata) -> pa.Schem
     declared = load_schema(metadata.declared_schema) if metadata.declared_schema else pa.schema([])
     fields = {field.name: field for field in declared}
     in_files = [load_schema(body) for body in objects.load_schemas(snap, totals.schemas).values()]
+    fixed = set(fields)
     for schema in in_files:
         for field in schema:
-            if field.name not in declared.names:
+            if field.name not in fixed:
                 fields[field.name] = _widened(fields.get(field.name, field), field)
     for schema in in_files:
-        for name in fields.keys() - set(schema.names) - set(declared.names):
+        for name in fields.keys() - set(schema.names) - fixed:
             fields[name] = fields[name].with_nullable(True)
     for name in partition_columns(totals, metadata):
         fields.setdefault(name, pa.field(name, pa.string()))
     return pa.schema(fields.values())
 
 
+def typed_value(text: str | None, type: pa.DataType) -> pa.Scalar | None:
+    """A partition value as a column of this type holds it, or `None` if it is no such value."""
+    type = _decoded(type)
+    if text is None:
+        return pa.scalar(None, type)
+    ways: list[tuple[pa.DataType, ...]] = [(type,)]
+    if pa.types.is_timestamp(type):
+        # Spark writes an instant with no offset, and some writers pad the fraction to nanoseconds.
+        ways += [
+            (pa.timestamp(type.unit), type),
+            (pa.timestamp("ns", type.tz), type),
+            (pa.timestamp("ns"), type),
+        ]
+    for way in ways:
+        with suppress(pa.ArrowException):
+            return reduce(lambda value, step: value.cast(step), way, pa.scalar(text))
+    if pa.types.is_time(type):
+        with suppress(ValueError, pa.ArrowException):
+            return pa.scalar(time.fromisoformat(text), type)
+    return None
+
+
+def require_plain_rows(name: str, totals: Totals, metadata: Metadata) -> None:
+    """Refuse a table whose rows are not simply those of its data files."""
+    if kind := totals.table_format:
+        raise Refused(
+            f"{name} holds a table in the {kind} format, whose own log says which of its files are rows."
+            f" Read its directory with a reader for {kind}."
+        )
+    if totals.other_files and not totals.data_files and not metadata.declared_schema:
+        raise Refused(
+            f"{name} holds no Parquet file, so its rows are unknown. Read its files by their paths."
+        )
+
+
+def _decoded(type: pa.DataType) -> pa.DataType:
+    return type.value_type if pa.types.is_dictionary(type) else type
+
+
+def _is_text(type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(type) or pa.types.is_large_string(type) or pa.types.is_string_view(type))
+
+
 def _widened(known: pa.Field, other: pa.Field) -> pa.Field:
     """A field that holds both, or the first where there is none."""
-    if not known.equals(other):
+    if known.equals(other):
+        return known
+    plain = [field.with_type(_decoded(field.type)) for field in (known, other)]
+    for pair in ((known, other), plain):
         with suppress(pa.ArrowException):
             return pa.unify_schemas(
-                [pa.schema([known]), pa.schema([other])], promote_options="permissive"
+                [pa.schema([field]) for field in pair], promote_options="permissive"
             ).field(0)
-    return known
+    # Text holds any number or date, whereas reading "007" as a number would change it.
+    texts = [field for field in plain if _is_text(field.type)]
+    return (texts[0] if texts else known).with_nullable(known.nullable or other.nullable)

@@ -1,0 +1,87 @@
+"""A table as a pyarrow dataset, read through the cache and the planner."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
+from operator import and_
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from clonefs.catalog import objects, tree
+from clonefs.catalog.entry import Entry, Parts
+from clonefs.errors import Refused
+from clonefs.parquet.schema import load_schema
+from clonefs.tables import arrow_files, columns
+from clonefs.tables.reading import OpenTable, TableFile
+
+
+def of_table(opened: OpenTable, keep_alive: object = None) -> ds.Dataset:
+    """Every row. Whatever is derived from the dataset holds `opened` and `keep_alive`."""
+    state = opened.state
+    columns.require_plain_rows(str(state.name), state.totals, state.metadata)
+    files = opened.engine.read(lambda snap: list(tree.data_files(snap, state.root)))
+    return _dataset(opened, files, None, keep_alive)
+
+
+def of_files(
+    opened: OpenTable, files: Iterable[TableFile], schema: pa.Schema | None = None, keep_alive: object = None
+) -> ds.Dataset:
+    """The rows of some of `opened.data_files()`, in that order, with the table's columns or with `schema`."""
+    state = opened.state
+    columns.require_plain_rows(str(state.name), state.totals, state.metadata)
+    return _dataset(opened, [(file.path, file.entry) for file in files], schema, keep_alive)
+
+
+def schema_of(opened: OpenTable) -> pa.Schema:
+    state = opened.state
+    return opened.engine.read(lambda snap: columns.table_schema(snap, state.totals, state.metadata))
+
+
+def _dataset(
+    opened: OpenTable, files: Sequence[tuple[Parts, Entry]], schema: pa.Schema | None, keep_alive: object
+) -> ds.Dataset:
+    fields = schema_of(opened) if schema is None else schema
+    types = {field.name: field.type for field in fields}
+
+    @cache
+    def equality(column: str, text: str | None) -> ds.Expression | None:
+        if (value := columns.typed_value(text, types[column])) is None:
+            return None
+        return ds.field(column) == value if value.is_valid else ds.field(column).is_null()
+
+    @cache
+    def columns_in(entry_schema: int) -> list[str]:
+        [body] = opened.engine.read(lambda snap: objects.load_schemas(snap, [entry_schema])).values()
+        return list(load_schema(body).names)
+
+    def guarantee(path: Parts, entry: Entry) -> ds.Expression:
+        """What the path says of every row. Arrow fills those columns from it, and prunes by it."""
+        known = []
+        for column, text in columns.partition_values(path).items():
+            if column not in types:
+                continue
+            if (condition := equality(column, text)) is not None:
+                known.append(condition)
+            elif column not in columns_in(entry.schema):
+                raise Refused(
+                    f"{'/'.join(path)} in {opened.state.name} lies in a partition whose {column} is {text!r},"
+                    f" which is no {types[column]}. Rename that directory."
+                )
+        return reduce(and_, known) if known else ds.scalar(True)
+
+    guarantees: dict[tuple[Parts, int | None], ds.Expression] = {}
+    for path, entry in files:
+        if entry.schema is None:
+            raise Refused(
+                f"the rows of {opened.state.name} are unknown: the footer of {'/'.join(path)} is encrypted or"
+                " cannot be parsed. Read its files by their paths."
+            )
+        if (path[:-1], entry.schema) not in guarantees:
+            guarantees[path[:-1], entry.schema] = guarantee(path, entry)
+    return ds.FileSystemDataset.from_paths(
+        ["/".join(path) for path, _ in files],
+        schema=fields,
+        format=ds.ParquetFileFormat(),
+        filesystem=arrow_files.filesystem(opened, keep_alive),
+        partitions=[guarantees[path[:-1], entry.schema] for path, entry in files],
+    )
