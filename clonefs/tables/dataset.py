@@ -9,6 +9,7 @@ import pyarrow.dataset as ds
 
 from clonefs.catalog import objects, tree
 from clonefs.catalog.entry import Entry, Parts
+from clonefs.catalog.values import SchemaId
 from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
 from clonefs.tables import arrow_files, columns
@@ -50,11 +51,11 @@ def _dataset(
         return ds.field(column) == value if value.is_valid else ds.field(column).is_null()
 
     @cache
-    def columns_in(entry_schema: int) -> list[str]:
-        [body] = opened.engine.read(lambda snap: objects.load_schemas(snap, [entry_schema])).values()
+    def columns_in(file_schema: SchemaId) -> list[str]:
+        [body] = opened.engine.read(lambda snap: objects.load_schemas(snap, [file_schema])).values()
         return list(load_schema(body).names)
 
-    def guarantee(path: Parts, entry: Entry) -> ds.Expression:
+    def guarantee(path: Parts, file_schema: SchemaId) -> ds.Expression:
         """What the path says of every row. Arrow fills those columns from it, and prunes by it."""
         known = []
         for column, text in columns.partition_values(path).items():
@@ -62,14 +63,14 @@ def _dataset(
                 continue
             if (condition := equality(column, text)) is not None:
                 known.append(condition)
-            elif column not in columns_in(entry.schema):
+            elif column not in columns_in(file_schema):
                 raise Refused(
                     f"{'/'.join(path)} in {opened.state.name} lies in a partition whose {column} is {text!r},"
                     f" which is no {types[column]}. Rename that directory."
                 )
         return reduce(and_, known) if known else ds.scalar(True)
 
-    guarantees: dict[tuple[Parts, int | None], ds.Expression] = {}
+    guarantees: dict[tuple[Parts, SchemaId | None], ds.Expression] = {}
     for path, entry in files:
         if entry.schema is None:
             raise Refused(
@@ -77,11 +78,12 @@ def _dataset(
                 " cannot be parsed. Read its files by their paths."
             )
         if (path[:-1], entry.schema) not in guarantees:
-            guarantees[path[:-1], entry.schema] = guarantee(path, entry)
+            guarantees[path[:-1], entry.schema] = guarantee(path, entry.schema)
     return ds.FileSystemDataset.from_paths(
         ["/".join(path) for path, _ in files],
         schema=fields,
-        format=ds.ParquetFileFormat(),
+        # In nanoseconds, the INT96 timestamps of Spark would wrap around after the year 2262.
+        format=ds.ParquetFileFormat(coerce_int96_timestamp_unit="us"),
         filesystem=arrow_files.filesystem(opened, keep_alive),
         partitions=[guarantees[path[:-1], entry.schema] for path, entry in files],
     )
