@@ -1,0 +1,213 @@
+"""A private DuckDB that reads tables' files through our cache, and spills into the staging area."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from io import BytesIO
+from itertools import count
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import duckdb
+import fsspec
+import pyarrow as pa
+
+from clonefs.errors import ClonefsError, InvalidInput, NoSpace
+from clonefs.files.reader import OpenObject
+from clonefs.files.workspace import Workspace
+from clonefs.tables.engine import Engine
+
+_PROTOCOL = "clonefsrows"
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    # Blocks are cached once, by the reader.
+    "enable_external_file_cache": False,
+}
+#: Holds how much memory DuckDB may take before it spills.
+MEMORY_LIMIT_VARIABLE = "CLONEFS_SQL_MEMORY"
+
+
+class QueryFailed(InvalidInput):
+    """DuckDB could not parse, bind or run a query."""
+
+    def __init__(self, cause: str, *, syntax: bool = False, offset: int | None = None) -> None:
+        super().__init__(cause)
+        self.syntax = syntax
+        #: In bytes, from the start of the query.
+        self.offset = offset
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+class Stream:
+    """An object as the file that DuckDB and pyarrow expect. Both lock around each `seek` and `read`."""
+
+    closed = False
+
+    def __init__(self, source: OpenObject, size: int, failures: list[ClonefsError]) -> None:
+        self._source, self._size, self._failures = source, size, failures
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            data = self._source.read(self._position, self._size if size < 0 else size)
+        except ClonefsError as error:
+            # DuckDB passes on only the text of an exception.
+            self._failures.append(error)
+            raise
+        self._position += len(data)
+        return bytes(data)
+
+    def close(self) -> None:
+        self.closed = True
+
+
+#: A file's size, and how to open it.
+Served = tuple[int, Callable[[], Stream | BytesIO]]
+
+
+class _Files(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """Only what DuckDB's Parquet reader calls. A set of files is one glob."""
+
+    protocol = _PROTOCOL
+    cachable = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.globs: dict[str, list[str]] = {}
+        self.files: dict[str, Served] = {}
+
+    def glob(self, path: str, **_: object) -> list[str]:
+        return self.globs.get(path, [])
+
+    def size(self, path: str) -> int:
+        return self.files[path][0]
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(0, UTC)
+
+    def open(self, path: str, *_: object, **__: object) -> Stream | BytesIO:
+        return self.files[path][1]()
+
+
+class Duck:
+    """A context manager, which turns whatever DuckDB or Arrow raises inside it into a `ClonefsError`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        #: Closed on exit. The tables that DuckDB reads go here.
+        self.held = ExitStack()
+        self.scratch = self.held.enter_context(Workspace(engine.staging))
+        self.failures: list[ClonefsError] = []
+        self._numbers = count()
+        self._files = _Files()
+        spill = {"temp_directory": str(self.scratch / "spill")}
+        self.db = self.held.enter_context(duckdb.connect(config=_SETTINGS | spill))
+
+    def __enter__(self) -> Self:
+        try:
+            self.db.register_filesystem(self._files)
+            self.db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+            if limit := os.environ.get(MEMORY_LIMIT_VARIABLE):
+                self.db.execute(f"SET memory_limit = {literal(limit)}")
+            self.db.execute("SET errors_as_json = true")
+        except duckdb.Error as error:
+            self.held.close()
+            raise InvalidInput(f"${MEMORY_LIMIT_VARIABLE} must be a size such as 2GB.") from error
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self.held.close()
+        if isinstance(error, RuntimeError) and isinstance(error.__cause__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        if isinstance(error, duckdb.Error | pa.ArrowException) or type(error) is OSError:
+            assert error is not None
+            raise self.explained(error) from error
+
+    def explained(self, error: BaseException) -> ClonefsError:
+        if self.failures:
+            return self.failures[0]
+        text = str(error)
+        try:
+            details = json.loads(text[text.index('{"') :])
+        except ValueError:
+            details = {}
+        cause = str(details.get("exception_message", text)).split("\n\n")[0]
+        cause = " ".join(re.sub(rf"{_PROTOCOL}://[^\s\"']*", "a data file", cause).split())[:1000].rstrip(".")
+        if isinstance(error, duckdb.OutOfMemoryException):
+            return NoSpace(
+                f"{cause}. Free space in {self.engine.staging}, or raise ${MEMORY_LIMIT_VARIABLE}."
+            )
+        position = details.get("position")
+        return QueryFailed(
+            cause if cause.endswith(("?", "!")) else f"{cause}.",
+            syntax=isinstance(error, duckdb.ParserException),
+            offset=int(position) if position else None,
+        )
+
+    def new_name(self) -> str:
+        """For a table, a view or a scratch file."""
+        return f"__clonefs_{next(self._numbers)}"
+
+    def new_file(self) -> Path:
+        return self.scratch / self.new_name()
+
+    def serve(self, files: Sequence[tuple[str, Served]]) -> str:
+        """The glob under which `read_parquet` finds these files, each below the directories given."""
+        top = f"{_PROTOCOL}://{next(self._numbers)}"
+        paths = {f"{top}/{directories}/data": served for directories, served in files}
+        self._files.files |= paths
+        self._files.globs[f"{top}/*"] = list(paths)
+        return f"{top}/*"
+
+    def view(self, query: str) -> str:
+        self.db.execute(f"CREATE VIEW {(name := self.new_name())} AS {query}")
+        return name
+
+    def count(self, query: str) -> int:
+        [(number,)] = self.db.execute(query).fetchall()
+        return int(number)
+
+    def types(self, query: str) -> dict[str, str]:
+        """Each column of a query, with its type as DuckDB spells it."""
+        return {name: kind for name, kind, *_ in self.db.execute(f"DESCRIBE {query}").fetchall()}
+
+    def batches(self, query: str, rows: int = 1 << 16) -> pa.RecordBatchReader:
+        """Stream a result as Arrow. Any thread may call this."""
+        cursor = self.db.cursor()
+        # Lossless, so that a UUID arrives as one at any depth.
+        cursor.execute("SET errors_as_json = true; SET arrow_lossless_conversion = true")
+        return cursor.sql(query).to_arrow_reader(rows)
+
+
+def condition(text: str) -> str:
+    """A user's predicate, safe to stand inside a longer query."""
+    try:
+        # Bare as well as in parentheses, so that it cannot close ours.
+        whole = all(
+            len(duckdb.extract_statements(f"SELECT 1 WHERE {form}")) == 1 for form in (text, f"({text}\n)")
+        )
+    except (duckdb.Error, TypeError, ValueError):
+        whole = False
+    if not whole or "\0" in text:
+        raise InvalidInput(f"{text[:200]!r} is not a condition. Write one such as `customer_id = 42`.")
+    return f"({text}\n)"

@@ -1,0 +1,82 @@
+"""New rows become new files, one partition to a file, in bounded memory."""
+
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from clonefs.catalog.entry import Parts
+from clonefs.tables.duck import Duck
+from clonefs.tables.row_draft import Partition, RowDraft
+from clonefs.tables.row_style import Style
+
+#: Rows are held until they take this much memory, and local files until they take this much disk.
+BUFFER_BYTES = 128 << 20
+FILES_AT_ONCE = 250
+ROW_GROUP_ROWS = 1 << 18
+_Destination = tuple[Partition, Style, bytes]
+
+
+class Output:
+    """One thread's files on their way into a draft. Nothing is complete before `close`."""
+
+    def __init__(self, duck: Duck, draft: RowDraft) -> None:
+        self._duck, self._draft = duck, draft
+        self._rows: dict[_Destination, list[pa.Table]] = defaultdict(list)
+        self._row_bytes: Counter[_Destination] = Counter()
+        self._held = 0
+        self._files: dict[Parts, Path | None] = {}
+        self._file_bytes = 0
+
+    def add_rows(self, rows: pa.Table, keys: Sequence[str], texts: Sequence[pa.Array], style: Style) -> None:
+        """`texts` has a column for each key: every row's partition value, as text."""
+        schema = rows.schema.serialize().to_pybytes()
+        for values, part in _split(rows, texts):
+            destination = (tuple(zip(keys, values, strict=True)), style, schema)
+            self._rows[destination].append(part)
+            size = part.get_total_buffer_size()
+            self._row_bytes[destination] += size
+            self._held += size
+        if self._held >= BUFFER_BYTES:
+            for destination, _ in self._row_bytes.most_common():
+                if self._held >= BUFFER_BYTES // 2:
+                    self._write(destination)
+
+    def add_file(self, path: Parts, local: Path | None) -> None:
+        """`None` removes the path."""
+        self._files[path] = local
+        self._file_bytes += local.stat().st_size if local else 0
+        if len(self._files) >= FILES_AT_ONCE or self._file_bytes >= BUFFER_BYTES:
+            self._store()
+
+    def close(self) -> None:
+        for destination in list(self._rows):
+            self._write(destination)
+        self._store()
+
+    def _write(self, destination: _Destination) -> None:
+        partition, style, _ = destination
+        rows = pa.concat_tables(self._rows.pop(destination))
+        self._held -= self._row_bytes.pop(destination)
+        directory = self._draft.directory_for(partition)
+        with style.writer(local := self._duck.new_file(), rows.schema) as writer:
+            writer.write_table(rows, ROW_GROUP_ROWS)
+        self.add_file((*directory, f"part-{uuid.uuid4().hex}.parquet"), local)
+
+    def _store(self) -> None:
+        self._draft.store(self._files)
+        self._files, self._file_bytes = {}, 0
+
+
+def _split(rows: pa.Table, texts: Sequence[pa.Array]) -> list[tuple[tuple[str | None, ...], pa.Table]]:
+    if not texts or not rows.num_rows:
+        return [((), rows)] if rows.num_rows else []
+    keys = [f"key{number}" for number in range(len(texts))]
+    numbered = pa.table([*texts, pa.arange(0, rows.num_rows)], names=[*keys, "row"])
+    groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
+    values = zip(*(groups[key].to_pylist() for key in keys), strict=True)
+    return [
+        (value, rows.take(members.values)) for value, members in zip(values, groups["row_list"], strict=True)
+    ]

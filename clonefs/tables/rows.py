@@ -1,0 +1,197 @@
+"""A table's rows as a DuckDB query.
+
+DuckDB reads the Parquet files itself. Scanning the pyarrow dataset instead is several times slower, has no
+row numbers, and would filter by Arrow's rules, in which NaN is not greater than every number.
+"""
+
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, partial
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from clonefs.catalog import objects
+from clonefs.catalog.values import SchemaId
+from clonefs.errors import Refused
+from clonefs.parquet.schema import load_schema
+from clonefs.tables import columns
+from clonefs.tables.duck import Duck, Served, Stream, condition, identifier, literal
+from clonefs.tables.reading import OpenTable, TableFile
+
+#: In `Rows.numbered`: a row's file, as an index into `Rows.files`, and its place in that file.
+FILE, ROW = "__clonefs_file", "__clonefs_row"
+_ROW_NUMBER = "file_row_number"
+
+
+class Rows:
+    """The rows of an open table, or of some of its data files, with its own columns or with `schema`."""
+
+    def __init__(
+        self,
+        duck: Duck,
+        opened: OpenTable,
+        files: Iterable[TableFile] | None = None,
+        schema: pa.Schema | None = None,
+    ) -> None:
+        self.duck, self.opened, self.state = duck, opened, opened.state
+        self.name = str(opened.state.name)
+        totals, metadata = self.state.totals, self.state.metadata
+        columns.require_plain_rows(self.name, totals, metadata)
+        self.files = opened.data_files() if files is None else list(files)
+        self.schema = schema or duck.engine.read(lambda snap: columns.table_schema(snap, totals, metadata))
+        self.partition_columns = columns.partition_columns(totals, metadata)
+        bodies = duck.engine.read(lambda snap: objects.load_schemas(snap, totals.schemas))
+        self.file_schemas = {number: load_schema(body) for number, body in bodies.items()}
+        self._is_value = cache(self._is_value_of)
+        if unknown := next((file for file in self.files if file.entry.schema is None), None):
+            raise Refused(
+                f"the rows of {self.name} are unknown: the footer of {'/'.join(unknown.path)} is encrypted or"
+                " cannot be parsed. Read its files by their paths."
+            )
+        if not self.schema.names:
+            raise Refused(f"{self.name} has no columns yet. Write a Parquet file into it, or add a column.")
+        for one in (self.schema, *self.file_schemas.values()):
+            require_distinct(self.name, one.names)
+
+    @cached_property
+    def view(self) -> str:
+        """The name of a view with the table's columns."""
+        return self.duck.view(self._query(numbered=False))
+
+    @cached_property
+    def numbered(self) -> str:
+        """The name of a view with the table's columns, `FILE` and `ROW`."""
+        if any(name.lower() == _ROW_NUMBER for one in self.file_schemas.values() for name in one.names):
+            raise Refused(
+                f"the rows of {self.name} cannot be changed while it has a column {_ROW_NUMBER}, a name that"
+                " DuckDB keeps for itself. Copy the table with that column renamed."
+            )
+        return self.duck.view(self._query(numbered=True))
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """Each column's type in DuckDB."""
+        found = self.duck.types(f"FROM {self.view}") if self.files else self._nominal_types
+        return dict(zip(self.schema.names, found.values(), strict=True))
+
+    def schema_in(self, file: TableFile) -> pa.Schema:
+        assert file.entry.schema is not None
+        return self.file_schemas[file.entry.schema]
+
+    def stream(self, file: TableFile) -> Stream:
+        assert file.stored is not None
+        return Stream(self.opened.open(file.path, file.stored), file.entry.size, self.duck.failures)
+
+    def matching(self, predicate: str) -> list[tuple[TableFile, int]]:
+        """The files that hold a row for which a user's predicate is true, and how many each holds."""
+        query = (
+            f"SELECT {FILE}, count(*) FROM {self.numbered} WHERE {condition(predicate)} GROUP BY 1 ORDER BY 1"
+        )
+        return [(self.files[number], rows) for number, rows in self.duck.db.execute(query).fetchall()]
+
+    def values_in_path(self, file: TableFile) -> dict[str, str | None]:
+        """The columns that a file's directories decide, even if the file has them too."""
+        found = {}
+        for column, text in columns.partition_values(file.path).items():
+            if column not in self._positions:
+                continue
+            if self._is_value(column, text):
+                found[column] = text
+            elif column not in self.schema_in(file).names:
+                raise Refused(
+                    f"{'/'.join(file.path)} in {self.name} lies in a partition whose {column} is {text!r},"
+                    f" which is no {self.schema.field(column).type}. Rename that directory."
+                )
+        return found
+
+    def _is_value_of(self, column: str, text: str | None) -> bool:
+        return columns.typed_value(text, self.schema.field(column).type) is not None
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.schema.names)}
+
+    @cached_property
+    def _nominal_types(self) -> dict[str, str]:
+        return sql_types(self.duck, self.schema)
+
+    @cached_property
+    def _globs(self) -> dict[tuple[SchemaId, tuple[str, ...]], str]:
+        """DuckDB takes the columns from the first file of a list, so each list is of one schema."""
+        groups: dict[tuple[SchemaId, tuple[str, ...]], list[tuple[str, Served]]] = defaultdict(list)
+        for number, file in enumerate(self.files):
+            assert file.entry.schema is not None
+            values = self.values_in_path(file)
+            # In hex, since DuckDB has its own opinions on escapes and on the word NULL.
+            directories = [f"{FILE}={number}"] + [
+                f"{self._key(column)}={'null_' if text is None else 'x' + text.encode().hex()}"
+                for column, text in values.items()
+            ]
+            served = (file.entry.size, partial(self.stream, file))
+            groups[file.entry.schema, tuple(values)].append(("/".join(directories), served))
+        return {shape: self.duck.serve(files) for shape, files in groups.items()}
+
+    def _key(self, column: str) -> str:
+        return f"__clonefs_key{self._positions[column]}"
+
+    def _query(self, *, numbered: bool) -> str:
+        selects = []
+        for (schema, keys), glob in self._globs.items():
+            values = [self._value(field, self.file_schemas[schema], keys) for field in self.schema]
+            if numbered:
+                values += [f"{FILE}::INTEGER AS {FILE}", f"{_ROW_NUMBER} AS {ROW}"]
+            # Parquet's statistics leave NaN out, so by default DuckDB would skip rows that match.
+            options = "hive_partitioning = true, hive_types_autocast = false, can_have_nan = true"
+            selects.append(f"SELECT {', '.join(values)} FROM read_parquet({literal(glob)}, {options})")
+        if not selects:
+            values = [self._value(field, pa.schema([]), ()) for field in self.schema]
+            values += [f"0 AS {FILE}", f"0::BIGINT AS {ROW}"] if numbered else []
+            return f"SELECT {', '.join(values)} WHERE false"
+        return _union(selects)
+
+    def _value(self, field: pa.Field, in_file: pa.Schema, keys: Sequence[str]) -> str:
+        name, position = identifier(field.name), in_file.get_field_index(field.name)
+        if field.name in keys:
+            value = f"decode(unhex(substr(nullif({self._key(field.name)}, 'null_'), 2)))"
+        elif position < 0:
+            value = "NULL"
+        elif (found := in_file.field(position).type) == field.type:
+            return name
+        elif _has_fractions(found) and (pa.types.is_integer(field.type) or pa.types.is_decimal(field.type)):
+            problem = literal(f"a file of {self.name} has a value of {field.name} that is no {field.type}")
+            rounded = f"CAST({name} AS {self._nominal_types[field.name]}) <> {name}"
+            value = f"CASE WHEN {rounded} THEN error({problem}) ELSE {name} END"
+        else:
+            value = name
+        return f"CAST({value} AS {self._nominal_types[field.name]}) AS {name}"
+
+
+def sql_types(duck: Duck, schema: pa.Schema) -> dict[str, str]:
+    """The types that DuckDB gives these columns when it finds them in a Parquet file."""
+    pq.write_table(schema.empty_table(), empty := io.BytesIO())
+    data = empty.getvalue()
+    glob = duck.serve([("empty", (len(data), lambda: io.BytesIO(data)))])
+    return dict(zip(schema.names, duck.types(f"FROM read_parquet({literal(glob)})").values(), strict=True))
+
+
+def require_distinct(table: str, names: Sequence[str]) -> None:
+    for name, times in Counter(name.encode().lower() for name in names).items():
+        if times > 1 or not name:
+            raise Refused(
+                f"{table} has {times} column{'s' * (times > 1)} named {name.decode()!r}, in any letter case."
+                " SQL needs a name of its own for each."
+            )
+
+
+def _has_fractions(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _union(selects: Sequence[str]) -> str:
+    """As a balanced tree: a long chain would pass DuckDB's limit on depth."""
+    if len(selects) == 1:
+        return selects[0]
+    middle = len(selects) // 2
+    return f"({_union(selects[:middle])}) UNION ALL ({_union(selects[middle:])})"
