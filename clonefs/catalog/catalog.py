@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from clonefs.catalog import changelog, counts, migrations, records
-from clonefs.catalog.connection import PATIENCE_SECONDS, Connection, ConnectionLost, Database
+from clonefs.catalog.connection import PATIENCE_SECONDS, Connection, ConnectionLost, Database, insert
 from clonefs.catalog.transaction import (
     SHARED,
     VOLUME_COLUMNS,
@@ -26,7 +26,7 @@ from clonefs.catalog.transaction import (
     VolumeRow,
 )
 from clonefs.catalog.values import LeaseId
-from clonefs.errors import CatalogUnavailable, Superseded
+from clonefs.errors import AlreadyExists, CatalogUnavailable, Superseded
 
 T = TypeVar("T")
 _IDLE_CONNECTIONS = 8
@@ -68,15 +68,20 @@ class Catalog:
     def _format(self) -> int:
         return self.read(lambda snap: migrations.format_of(snap.db, self.database.location))
 
-    def lay_out(self, db: Connection, volume_id: str, store: str, endpoint: str | None) -> Snapshot:
-        """Make an empty catalog inside `exclusive`."""
-        migrations.upgrade(db, self.database.location)
+    def create(self, volume_id: str, store: str, endpoint: str | None, fill: Callable[[Transaction], T]) -> T:
+        """Make the catalog and `fill` it in one transaction, so that it never exists half made."""
         row = VolumeRow(
             migrations.FORMAT, volume_id, store, endpoint, self.identity, None, 0, 0, 1, 0, 0, 0, None
         )
-        marks = ", ".join("?" * len(VOLUME_COLUMNS))
-        db.run(f"INSERT INTO volume ({', '.join(VOLUME_COLUMNS)}) VALUES ({marks})", astuple(row))
-        return self._snapshot(db, SHARED)
+        with self.exclusive() as db:
+            if db.has_catalog():
+                raise AlreadyExists(f"{self.database.location} has just been given a catalog. Try again.")
+            migrations.upgrade(db, self.database.location)
+            insert(db, f"volume ({', '.join(VOLUME_COLUMNS)})", [astuple(row)])
+            start = self._snapshot(db, SHARED)
+            result: T = self._run(start, _Job(fill, _NOBODY, False, Future()), secrets.randbits(63))
+            _save_volume(start)
+        return result
 
     @cached_property
     def identity(self) -> str:
@@ -175,8 +180,7 @@ class Catalog:
                     except Exception as error:
                         _settle(job, error=error)
                         return
-                assignments = ", ".join(f"{column} = ?" for column in VOLUME_COLUMNS)
-                db.run(f"UPDATE volume SET {assignments}", astuple(start.volume))
+                _save_volume(start)
                 committing = True
                 db.commit()
         except (ConnectionLost, KeyboardInterrupt) as error:
@@ -246,6 +250,11 @@ class Catalog:
                     raise
             else:
                 return db
+
+
+def _save_volume(snap: Snapshot) -> None:
+    assignments = ", ".join(f"{column} = ?" for column in VOLUME_COLUMNS)
+    snap.db.run(f"UPDATE volume SET {assignments}", astuple(snap.volume))
 
 
 def _settle(job: _Job, *, result: object = None, error: Exception | None = None) -> None:

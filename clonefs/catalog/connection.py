@@ -12,6 +12,7 @@ Row = tuple[Any, ...]
 #: How long a caller waits for the write lock, or for a server that has gone away.
 PATIENCE_SECONDS = 30.0
 _IDS_PER_STATEMENT = 1000
+STREAMED_ROWS = 500
 
 
 class ConnectionLost(CatalogUnavailable):
@@ -26,6 +27,9 @@ class Connection(Protocol):
     def run(self, sql: str, params: Sequence[object] = ()) -> None: ...
 
     def run_many(self, sql: str, params: Sequence[Sequence[object]]) -> None: ...
+
+    def stream(self, sql: str, params: Sequence[object] = ()) -> Iterator[list[Row]]:
+        """The rows in batches, for results that may not fit in memory."""
 
     def has_catalog(self) -> bool:
         """Whether the catalog's tables exist."""
@@ -58,6 +62,12 @@ class Database(Protocol):
     def identity(self) -> str:
         """A value that a copy or a restored backup of this database does not share."""
 
+    def set_aside(self, label: str) -> str:
+        """Move the catalog out of the way, whole, and say where it is now."""
+
+    def scrub(self) -> bool:
+        """Rewrite the database's files without what was deleted. False if a reader prevents it."""
+
 
 def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(values)
@@ -72,6 +82,12 @@ def rows_for(db: Connection, sql: str, ids: Iterable[object], *params: object) -
         for batch in batched(ids, _IDS_PER_STATEMENT)
         for row in db.rows(sql.format(ids=",".join("?" * len(batch))), (*params, *batch))
     ]
+
+
+def insert(db: Connection, into: str, rows: Sequence[Row]) -> None:
+    """`into` is a table, with its columns in brackets unless the rows have them all."""
+    if rows:
+        db.run_many(f"INSERT INTO {into} VALUES ({', '.join('?' * len(rows[0]))})", rows)
 
 
 def run_for(db: Connection, sql: str, ids: Iterable[object], *params: object) -> None:

@@ -1,6 +1,7 @@
 """Reference counts. They follow rows: whoever writes or deletes a pointer says so here."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TypeVar
 
 from clonefs.catalog.connection import Connection, rows_for, run_for
@@ -10,6 +11,13 @@ from clonefs.errors import Collected
 
 Id = TypeVar("Id", NodeId, ObjectId)
 
+#: For a row of each counted table, the pointers to it that there really are.
+TRUE_COUNT = {
+    "nodes": "(SELECT COUNT(*) FROM entries WHERE child = nodes.id)"
+    " + (SELECT COUNT(*) FROM items WHERE head = nodes.id)"
+    " + (SELECT COUNT(*) FROM versions WHERE root = nodes.id)",
+    "objects": "(SELECT COUNT(*) FROM entries WHERE object = objects.id)",
+}
 #: Every pointer to a node, one row each.
 NODE_REFERENCES = """
     SELECT child AS id FROM entries WHERE child IS NOT NULL
@@ -34,6 +42,16 @@ def settle(txn: Transaction, *, unseen: bool = True) -> None:
     released = txn.seq if unseen else None
     _apply(txn.db, "nodes", "", txn.node_counts, released)
     _apply(txn.db, "objects", "state = 'live' AND", txn.object_counts, released)
+
+
+def recount(txn: Transaction, table: str, ids: Iterable[int] | None = None) -> None:
+    """Set the counts of these rows, or of all, from the pointers that there are."""
+    settle(txn)
+    update = f"UPDATE {table} SET refs = {TRUE_COUNT[table]}, released = ?"
+    if ids is None:
+        txn.db.run(update, (txn.seq,))
+    else:
+        run_for(txn.db, f"{update} WHERE id IN ({{ids}})", ids, txn.seq)
 
 
 def _apply(db: Connection, table: str, usable: str, changes: Counter[Id], released: int | None) -> None:

@@ -41,6 +41,8 @@ class Base(Struct, frozen=True, omit_defaults=True):
     published: int = 0
     #: The base's version that equals `fork`, if there is one.
     twin: int | None = None
+    #: The first table of its line of clones, which outlives those between as a name. 0 if that is `item`.
+    family: ItemId = ItemId(0)
 
 
 class Move(Struct, frozen=True, array_like=True):

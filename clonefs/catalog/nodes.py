@@ -89,8 +89,9 @@ def seal(txn: Transaction, *roots: NodeId | None) -> None:
 
 def garbage(snap: Snapshot, seen_by_all: int, limit: int) -> list[NodeId]:
     """Nodes that nothing points at, that every lease knows so of, and that none uses."""
+    # Freeing is for good, so a damaged count alone must not be enough.
     rows = snap.db.rows(
-        "SELECT id FROM nodes WHERE refs = 0 AND released <= ?"
+        f"SELECT id FROM nodes WHERE refs = 0 AND released <= ? AND {counts.TRUE_COUNT['nodes']} = 0"
         " AND NOT EXISTS (SELECT 1 FROM pins WHERE pins.id = nodes.id) LIMIT ?",
         (seen_by_all, limit),
     )

@@ -3,6 +3,7 @@
 An upload whose lease ended, or a key found with no row, is `orphaned`: it may be someone's last copy.
 """
 
+import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,6 +16,7 @@ from clonefs.catalog.values import Content, Foreign, LeaseId, ObjectId, SchemaId
 from clonefs.errors import Collected, LeaseEnded
 
 DATA_FOLDER = "data"
+OUR_KEY = re.compile(rf"{DATA_FOLDER}/[0-9a-f]{{2}}/[0-9a-f]{{30}}")
 _decode_content = msgpack.Decoder(Content).decode
 
 
@@ -114,6 +116,24 @@ def give_up_uploads(txn: Transaction, ids: Iterable[ObjectId]) -> None:
     )
 
 
+def add_orphans(txn: Transaction, sizes: Mapping[str, int]) -> None:
+    """Rows for keys of ours that have none, so that they are collected after one retention period."""
+    txn.db.run_many(
+        "INSERT INTO objects (id, key, state, size, orphaned) VALUES (?, ?, 'orphaned', ?, ?)",
+        [(txn.new_id(), key, size, txn.now) for key, size in sizes.items()],
+    )
+
+
+def orphan_unreferenced(txn: Transaction) -> None:
+    """Give every object of ours that nothing points at the grace of an orphan."""
+    rows = txn.db.rows(
+        "UPDATE objects SET state = 'orphaned', orphaned = ?, digest = NULL"
+        " WHERE refs = 0 AND state = 'live' AND source IS NULL RETURNING id",
+        (txn.now,),
+    )
+    txn.journal("objects", *(row[0] for row in rows))
+
+
 def add_foreign(txn: Transaction, found: Sequence[tuple[str, Content, Foreign]]) -> list[StoredObject]:
     """Live rows for keys that are not ours. The caller refers to them in this transaction."""
     new = [StoredObject(ObjectId(txn.new_id()), *parts) for parts in found]
@@ -181,7 +201,9 @@ def doom(txn: Transaction, seen_by_all: int, orphaned_before: int, limit: int) -
     """Doom up to `limit` objects that nobody can reach, and say how many."""
     rows = txn.db.rows(
         "SELECT id FROM objects WHERE refs = 0 AND state = 'live' AND released <= ?"
-        " AND NOT EXISTS (SELECT 1 FROM pins WHERE pins.id = objects.id) LIMIT ?",
+        " AND NOT EXISTS (SELECT 1 FROM pins WHERE pins.id = objects.id)"
+        # Deleting is for good, so a damaged count alone must not be enough.
+        " AND NOT EXISTS (SELECT 1 FROM entries WHERE object = objects.id) LIMIT ?",
         (seen_by_all, limit),
     ) or txn.db.rows(
         "SELECT id FROM objects WHERE state = 'orphaned' AND orphaned <= ? LIMIT ?", (orphaned_before, limit)
@@ -210,6 +232,7 @@ def doomed(snap: Snapshot, after: int, limit: int) -> list[Doomed]:
 def forget(txn: Transaction, ids: Iterable[ObjectId]) -> set[ObjectId]:
     """Delete the rows of doomed objects that have left the store, and return those that were still here."""
     rows = rows_for(txn.db, "DELETE FROM objects WHERE state = 'doomed' AND id IN ({ids}) RETURNING id", ids)
+    txn.journal("objects", *(row[0] for row in rows))
     return {row[0] for row in rows}
 
 

@@ -1,5 +1,6 @@
 """A catalog in the schema `clonefs` of a PostgreSQL database, for any number of hosts."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -9,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import psycopg
 import tenacity
 
-from clonefs.catalog.connection import PATIENCE_SECONDS, ConnectionLost, Row
+from clonefs.catalog.connection import PATIENCE_SECONDS, STREAMED_ROWS, ConnectionLost, Row, batched
 from clonefs.errors import CatalogUnavailable, InvalidInput
 
 _WRITE_LOCK = int.from_bytes(b"clonefs")
@@ -18,8 +19,10 @@ _IDLE_WRITER_SECONDS = 10
 _SETTINGS = (
     "SET search_path = clonefs; SET synchronous_commit = on; SET jit = off;"
     # Every query has an index; a plan made while a table was tiny would go on scanning it.
-    f" SET enable_seqscan = off; SET lock_timeout = '{PATIENCE_SECONDS:.0f}s'"
+    f" SET enable_seqscan = off; SET lock_timeout = '{PATIENCE_SECONDS:.0f}s';"
+    f" SET tcp_user_timeout = '{_IDLE_WRITER_SECONDS}s'; SET client_encoding = 'UTF8'"
 )
+_ROWS_PER_INSERT = 500
 _DEAD_PEER = {
     "connect_timeout": 5,
     "keepalives_idle": 5,
@@ -55,6 +58,12 @@ class PostgresDatabase:
 
     def create(self) -> None:
         with closing(self.connect()) as connection:
+            [(encoding,)] = connection.rows("SELECT current_setting('server_encoding')")
+            if encoding not in ("UTF8", "SQL_ASCII"):
+                raise InvalidInput(
+                    f"the database {self.location} is in {encoding}, which cannot hold every file's name."
+                    " Make one with `createdb --encoding=UTF8 --template=template0`."
+                )
             connection.begin_write()
             if not connection.rows("SELECT 1 FROM pg_namespace WHERE nspname = 'clonefs'"):
                 connection.run("CREATE SCHEMA clonefs")
@@ -82,7 +91,10 @@ class PostgresDatabase:
 
     def _open(self) -> psycopg.Connection[Row]:
         options = _DEAD_PEER | psycopg.conninfo.conninfo_to_dict(self._url)
-        connection = psycopg.connect(psycopg.conninfo.make_conninfo("", **options), autocommit=True)
+        connection = psycopg.connect(
+            psycopg.conninfo.make_conninfo("", **options), autocommit=True, cursor_factory=psycopg.RawCursor
+        )
+        connection.server_cursor_factory = psycopg.RawServerCursor
         connection.execute(_SETTINGS)
         return connection
 
@@ -94,11 +106,34 @@ class PostgresDatabase:
             )
         return f"cluster {cluster} database {database}"
 
+    def set_aside(self, label: str) -> str:
+        schema = "clonefs_" + re.sub(r"\W", "_", label.lower())
+        with closing(self.connect()) as connection:
+            connection.begin_write()
+            connection.run(f"ALTER SCHEMA clonefs RENAME TO {schema}")
+            connection.commit()
+        return f"the schema {schema} of {self.location}"
+
+    def scrub(self) -> bool:
+        with closing(self.connect()) as connection:
+            # Everybody else queues behind a statement that waits for its lock.
+            connection.run("SET lock_timeout = '5s'")
+            try:
+                connection.run(
+                    "VACUUM (FULL, ANALYZE) entries, objects, transactions, records, items, versions"
+                )
+            except CatalogUnavailable as error:
+                if isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
+                    return False
+                raise
+        return True
+
 
 class PostgresConnection:
     def __init__(self, connection: psycopg.Connection[Row], location: str) -> None:
         self._db = connection
         self._location = location
+        self._cursors = itertools.count()
 
     def rows(self, sql: str, params: Sequence[object] = ()) -> list[Row]:
         with self._explaining():
@@ -109,9 +144,17 @@ class PostgresConnection:
             self._db.execute(_translate(sql), params or None)
 
     def run_many(self, sql: str, params: Sequence[Sequence[object]]) -> None:
-        if params:
-            with self._explaining(), self._db.cursor() as cursor:
-                cursor.executemany(_translate(sql), params)
+        # Not `executemany`: the server never times out a client that is paused inside its pipeline.
+        values = re.search(r"(?<=VALUES )\([^()]*\)", sql)
+        for rows in batched(params, _ROWS_PER_INSERT if values else 1):
+            statement = sql.replace(values[0], ",".join([values[0]] * len(rows)), 1) if values else sql
+            self.run(statement, [value for row in rows for value in row])
+
+    def stream(self, sql: str, params: Sequence[object] = ()) -> Iterator[list[Row]]:
+        with self._explaining(), self._db.cursor(f"scan{next(self._cursors)}", binary=True) as cursor:
+            cursor.execute(_translate(sql), params)
+            while rows := cursor.fetchmany(STREAMED_ROWS):
+                yield rows
 
     def has_catalog(self) -> bool:
         return bool(
@@ -155,7 +198,8 @@ def _translate(sql: str) -> str:
         sql = re.sub(r"\bTEXT\b", 'TEXT COLLATE "C"', sql)
         return sql.replace(" BLOB", " BYTEA").replace(" INTEGER", " BIGINT").replace(" WITHOUT ROWID", "")
     now = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint * 1000"
-    return sql.replace("?", "%s").replace("now_ns()", now)
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql).replace("now_ns()", now)
 
 
 def _first_line(error: Exception) -> str:

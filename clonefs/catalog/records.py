@@ -1,15 +1,19 @@
 """Journal records: the changed rows of a transaction, queued in the catalog until they are in the store."""
 
+import os
 from collections.abc import Iterator
 
 import zstandard
 from msgspec import DecodeError, Struct, msgpack
 
-from clonefs.catalog.connection import Connection, Row, rows_for, run_for
-from clonefs.catalog.transaction import Snapshot, Transaction, VolumeRow
+from clonefs.catalog.connection import Connection, Row, insert, rows_for, run_for
+from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import CatalogUnavailable, Damaged
 
 FORMAT = 1
+_NODES_PER_PIECE, _ROWS_PER_PIECE = 250, 4000
+# Rows of large objects are large too: they hold a checksum for every block.
+_OBJECT_BYTES_PER_PIECE = 32 << 30
 
 
 class JournaledTable(Struct, frozen=True):
@@ -53,6 +57,11 @@ class Record(Struct, frozen=True):
     seq: int
     time: int
     next_id: int
+    #: The newest checkpoint behind which every record had been emptied.
+    folded: int
+    #: The host that wrote it, and where that host's catalog is.
+    host: str
+    catalog: str
     changed: dict[str, list[int]] = {}
     rows: dict[str, list[Row]] = {}
 
@@ -75,26 +84,27 @@ def decode(body: bytes | memoryview, where: str) -> Record:
         raise Damaged(f"{where} is damaged: {error}.") from error
 
 
-def capture(db: Connection, volume: VolumeRow, token: int, changed: dict[str, list[int]]) -> Record:
+def capture(snap: Snapshot, token: int, changed: dict[str, list[int]]) -> Record:
     """The volume's newest record number, with the present rows of these ids."""
     rows = {
         table.name: rows_for(
-            db,
+            snap.db,
             f"SELECT {table.columns} FROM {table.name} WHERE {table.where} AND {table.key} IN ({{ids}})",
             changed[table.follows],
         )
         for table in TABLES
         if table.follows in changed
     }
-    return Record(
-        FORMAT, volume.id, volume.queued_record, token, volume.seq, volume.time, volume.next_id, changed, rows
-    )
+    volume = snap.volume
+    counters = (volume.seq, volume.time, volume.next_id, volume.checkpoint_record)
+    origin = (os.uname().nodename, snap.location)
+    return Record(FORMAT, volume.id, volume.queued_record, token, *counters, *origin, changed, rows)
 
 
 def queue(txn: Transaction, token: int) -> None:
-    if changed := {table: sorted(ids) for table, ids in txn.journaled.items() if ids}:
+    if changed := {table: sorted(ids) for table, ids in txn.journaled.items()}:
         txn.volume.queued_record += 1
-        record = capture(txn.db, txn.volume, token, changed)
+        record = capture(txn, token, changed)
         txn.db.run("INSERT INTO records (number, body) VALUES (?, ?)", (record.number, encode(record)))
 
 
@@ -114,22 +124,27 @@ def capture_all(snap: Snapshot) -> Iterator[Record]:
         if table.name != table.follows:
             continue
         after = 0
-        while ids := [
-            row[0]
-            for row in snap.db.rows(
-                f"SELECT id FROM {table.name} WHERE {table.where} AND id > ? ORDER BY id LIMIT ?",
-                (after, 250 if table.name == "nodes" else 4000),
-            )
-        ]:
-            yield capture(snap.db, snap.volume, 0, {table.name: ids})
+        while ids := _next_piece(snap, table, after):
+            yield capture(snap, 0, {table.name: ids})
             after = ids[-1]
+
+
+def _next_piece(snap: Snapshot, table: JournaledTable, after: int) -> list[int]:
+    rows = snap.db.rows(
+        f"SELECT id, {'size' if table.name == 'objects' else 0} FROM {table.name}"
+        f" WHERE {table.where} AND id > ? ORDER BY id LIMIT ?",
+        (after, _NODES_PER_PIECE if table.name == "nodes" else _ROWS_PER_PIECE),
+    )
+    ids, total = [], 0
+    for row_id, size in rows:
+        ids.append(row_id)
+        if (total := total + size) > _OBJECT_BYTES_PER_PIECE:
+            break
+    return ids
 
 
 def replay(db: Connection, record: Record) -> None:
     for table in TABLES:
         changed = record.changed.get(table.follows, ())
         run_for(db, f"DELETE FROM {table.name} WHERE {table.where} AND {table.key} IN ({{ids}})", changed)
-        marks = ", ".join("?" * (table.columns.count(",") + 1))
-        db.run_many(
-            f"INSERT INTO {table.name} ({table.columns}) VALUES ({marks})", record.rows.get(table.name, ())
-        )
+        insert(db, f"{table.name} ({table.columns})", record.rows.get(table.name, ()))

@@ -2,10 +2,11 @@
 
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
-from clonefs.catalog.connection import PATIENCE_SECONDS, Row
+from clonefs.catalog.connection import PATIENCE_SECONDS, STREAMED_ROWS, Row
 from clonefs.errors import CatalogUnavailable, ClonefsError, NoSpace
 
 
@@ -33,6 +34,23 @@ class SqliteDatabase:
     def identity(self) -> str:
         # Not the device: its number can change at a reboot.
         return f"inode {self.path.stat().st_ino}"
+
+    def set_aside(self, label: str) -> str:
+        folder = self.path.with_name(label)
+        folder.mkdir(mode=0o700)
+        # The log first: left behind, it would be applied to the next catalog of this name.
+        for name in (f"{self.path.name}{ending}" for ending in ("-wal", "-shm", "")):
+            with suppress(FileNotFoundError):
+                self.path.with_name(name).rename(folder / name)
+        return str(folder / self.path.name)
+
+    def scrub(self) -> bool:
+        with closing(self.connect()) as connection:
+            # Even with `secure_delete`, splitting a page leaves stale copies of its cells.
+            connection.run("VACUUM")
+            connection.run("PRAGMA busy_timeout = 5000")
+            [(blocked, *_)] = connection.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        return not blocked
 
 
 class SqliteConnection:
@@ -67,6 +85,14 @@ class SqliteConnection:
     def run_many(self, sql: str, params: Sequence[Sequence[object]]) -> None:
         try:
             self._db.executemany(sql, params)
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def stream(self, sql: str, params: Sequence[object] = ()) -> Iterator[list[Row]]:
+        try:
+            with closing(self._db.execute(sql, params)) as cursor:
+                while rows := cursor.fetchmany(STREAMED_ROWS):
+                    yield rows
         except sqlite3.Error as error:
             raise self._explain(error) from error
 

@@ -92,14 +92,14 @@ class Snapshot:
         self.db = db
         self.view = view
         self.sealed_nodes = sealed
-        self._location = location
+        self.location = location
         self._clock = clock
 
     @cached_property
     def _volume_and_clock(self) -> tuple[VolumeRow, int]:
         [(*columns, now)] = self.db.rows(f"SELECT {', '.join(VOLUME_COLUMNS)}, now_ns() FROM volume")
         volume = VolumeRow(*columns)
-        migrations.require_known(volume.format, self._location)
+        migrations.require_known(volume.format, self.location)
         # Whole microseconds, so that a time that we print names exactly that time.
         return volume, (now + self._clock.offset_ns) // 1000 * 1000
 
@@ -130,7 +130,7 @@ class Transaction(Snapshot):
     """One change, with what is to be counted, logged and journaled when it ends."""
 
     def __init__(self, start: Snapshot, actor: Actor) -> None:
-        super().__init__(start.db, start._location, start._clock, start.sealed_nodes, actor.view)
+        super().__init__(start.db, start.location, start._clock, start.sealed_nodes, actor.view)
         self._volume_and_clock = start._volume_and_clock
         self.actor = actor
         self.node_counts: Counter[NodeId] = Counter()
@@ -156,7 +156,12 @@ class Transaction(Snapshot):
             self.touched.setdefault(item, set()).add(path)
 
     def journal(self, table: str, *ids: int) -> None:
-        self.journaled.setdefault(table, set()).update(ids)
+        if ids:
+            self.journaled.setdefault(table, set()).update(ids)
+
+    def claim_journal(self) -> None:
+        """Queue a record even if no row changes. Any other catalog stops when it meets that record."""
+        self.journaled.setdefault("items", set())
 
     def cached_node(self, node: NodeId) -> Node | None:
         return self.nodes.get(node) or self.sealed_nodes.get(node)

@@ -47,13 +47,17 @@ def user_default_directory() -> Path:
 def load(directory: Path) -> Config:
     path = directory / FILE_NAME
     try:
-        return msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), Config)
+        found = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), Config)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(
             f"there is no volume at {directory}. Make one with `clonefs init`, or name one with --volume."
         ) from None
     except (OSError, ValueError) as error:
         raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    if found.store == LOCAL_STORE and (directory / LOCAL_STORE).is_symlink():
+        # A copy of the directory would share the store, so it must not pass for self-contained.
+        return msgspec.structs.replace(found, store=str((directory / LOCAL_STORE).resolve()))
+    return found
 
 
 def save(directory: Path, config: Config) -> None:

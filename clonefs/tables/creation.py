@@ -53,6 +53,15 @@ def require_outside_volumes(url: str, endpoint: str | None) -> None:
                 )
 
 
+def checked_store_url(url: str | None, endpoint: str | None) -> str | None:
+    where = sources.normal_url(url).rstrip("/") if url else None
+    if endpoint and where and not where.startswith("s3://"):
+        raise InvalidInput(f"--endpoint is for a store on S3, and {where} is a directory.")
+    if endpoint and "@" in endpoint:
+        raise InvalidInput("an endpoint may not hold credentials. Give them as for the AWS command line.")
+    return where
+
+
 def check_catalog_url(url: str) -> None:
     if not config.is_postgres(url):
         raise InvalidInput("a catalog is given as postgresql://user@host/database. Leave it out for SQLite.")
@@ -105,11 +114,7 @@ def init(
     catalog_url: str | None,
     retention: int | None,
 ) -> None:
-    where = sources.normal_url(store_url).rstrip("/") if store_url else None
-    if endpoint and where and not where.startswith("s3://"):
-        raise InvalidInput(f"--endpoint is for a store on S3, and {where} is a directory.")
-    if endpoint and "@" in endpoint:
-        raise InvalidInput("an endpoint may not hold credentials. Give them as for the AWS command line.")
+    where = checked_store_url(store_url, endpoint)
     setting = catalog_setting(catalog_url)
     database = config.database_at(directory, setting)
     with new_directory(directory), closing(Catalog(database, Clock())) as catalog:
@@ -125,12 +130,10 @@ def init(
         store = config.store_at(directory, where, endpoint)
         _claim(store, made)
         try:
-            with catalog.exclusive() as db:
-                catalog.lay_out(db, made.id, store.url, endpoint)
+            catalog.create(made.id, store.url, endpoint, lambda txn: _add_root(txn, retention))
         except BaseException:
             store.delete([MARKER])
             raise
-        catalog.write(lambda txn: _add_root(txn, retention))
         config.save(directory, made)
 
 

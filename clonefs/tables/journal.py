@@ -1,5 +1,6 @@
 """The journal in the store: records in order, by conditional create, and checkpoints that fold them."""
 
+import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import NoReturn
 from clonefs.catalog import records
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.transaction import Snapshot, Transaction, VolumeRow
-from clonefs.errors import KeyMissing, KeyTaken, Superseded
+from clonefs.errors import KeyMissing, KeyTaken, StoreError, Superseded
 from clonefs.files.workspace import Workspace
-from clonefs.store.interface import Store
+from clonefs.store.interface import Listed, Store
 
 RECORDS = "journal"
 CHECKPOINTS = "checkpoints"
@@ -26,6 +27,12 @@ def record_key(number: int) -> str:
 
 def checkpoint_key(number: int) -> str:
     return f"{CHECKPOINTS}/{number:020}"
+
+
+def numbered(store: Store, folder: str, after: int = 0) -> dict[int, Listed]:
+    """The records or the checkpoints that the store has past a number, in order."""
+    found = store.list(folder, f"{folder}/{after:020}")
+    return {int(one.key[-20:]): one for one in found if re.fullmatch(rf"{folder}/[0-9]{{20}}", one.key)}
 
 
 class Journal:
@@ -112,7 +119,9 @@ class Journal:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda key: self._store.put(key, b""), behind))
         newest = checkpoint_key(volume.queued_record)
-        self._store.delete([found.key for found in self._store.list(CHECKPOINTS) if found.key < newest])
+        older = [checkpoint_key(number) for number in numbered(self._store, CHECKPOINTS)]
+        for key, cause in self._store.delete([key for key in older if key < newest]).items():
+            raise StoreError(f"cannot delete {self._store.url}/{key}: {cause}. Run `clonefs gc` again.")
 
         def mark(txn: Transaction) -> None:
             txn.volume.checkpoint_record = max(txn.volume.checkpoint_record, volume.queued_record)
