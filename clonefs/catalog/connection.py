@@ -62,6 +62,9 @@ class Database(Protocol):
     def identity(self) -> str:
         """A value that a copy or a restored backup of this database does not share."""
 
+    def is_sound(self) -> bool:
+        """False if the database's own files are corrupt. It may take as long as reading them."""
+
     def set_aside(self, label: str) -> str:
         """Move the catalog out of the way, whole, and say where it is now."""
 

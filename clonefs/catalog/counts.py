@@ -18,13 +18,6 @@ TRUE_COUNT = {
     " + (SELECT COUNT(*) FROM versions WHERE root = nodes.id)",
     "objects": "(SELECT COUNT(*) FROM entries WHERE object = objects.id)",
 }
-#: Every pointer to a node, one row each.
-NODE_REFERENCES = """
-    SELECT child AS id FROM entries WHERE child IS NOT NULL
-    UNION ALL SELECT head FROM items WHERE head IS NOT NULL
-    UNION ALL SELECT root FROM versions WHERE root IS NOT NULL"""
-#: Every pointer to an object, one row each.
-OBJECT_REFERENCES = "SELECT object AS id FROM entries WHERE object IS NOT NULL"
 
 
 def repoint(txn: Transaction, old: NodeId | None, new: NodeId | None) -> None:

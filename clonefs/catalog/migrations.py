@@ -1,5 +1,7 @@
 """The catalog's schema, as numbered steps. A released step never changes."""
 
+import re
+
 from clonefs.catalog.connection import Connection
 from clonefs.errors import CatalogUnavailable
 
@@ -71,6 +73,7 @@ CREATE TABLE records (number INTEGER PRIMARY KEY, body BLOB NOT NULL)
 
 STEPS = (_FIRST,)
 FORMAT = len(STEPS)
+TABLES: list[str] = re.findall(r"CREATE TABLE (\w+)", "".join(STEPS))
 
 
 def format_of(db: Connection, location: str) -> int:

@@ -69,6 +69,15 @@ def load(snap: Snapshot, ids: Iterable[ObjectId]) -> dict[ObjectId, StoredObject
     }
 
 
+def urls(snap: Snapshot, store: str, ids: Iterable[ObjectId]) -> dict[ObjectId, str]:
+    """Where these objects lie, if they still have rows. `store` is the volume's own."""
+    rows = rows_for(snap.db, "SELECT id, key, source FROM objects WHERE id IN ({ids})", ids)
+    return {
+        row_id: f"{msgpack.decode(source, type=Foreign).url if source else store}/{key}"
+        for row_id, key, source in rows
+    }
+
+
 def twins(snap: Snapshot, digests: Iterable[bytes]) -> dict[bytes, StoredObject]:
     """Live, undamaged objects of ours with these bytes. Foreign ones have no digest."""
     rows = rows_for(
@@ -234,6 +243,13 @@ def forget(txn: Transaction, ids: Iterable[ObjectId]) -> set[ObjectId]:
     rows = rows_for(txn.db, "DELETE FROM objects WHERE state = 'doomed' AND id IN ({ids}) RETURNING id", ids)
     txn.journal("objects", *(row[0] for row in rows))
     return {row[0] for row in rows}
+
+
+def orphans(snap: Snapshot) -> list[tuple[str, int, int]]:
+    """The key and size of each orphan, and since when it is one."""
+    return snap.db.rows(
+        "SELECT key, size, orphaned FROM objects WHERE state = 'orphaned' ORDER BY orphaned, key"
+    )
 
 
 def count_and_bytes(snap: Snapshot, state: str) -> tuple[int, int]:

@@ -106,6 +106,10 @@ class PostgresDatabase:
             )
         return f"cluster {cluster} database {database}"
 
+    def is_sound(self) -> bool:
+        # The server's files are its own to check.
+        return True
+
     def set_aside(self, label: str) -> str:
         schema = "clonefs_" + re.sub(r"\W", "_", label.lower())
         with closing(self.connect()) as connection:

@@ -9,6 +9,8 @@ from pathlib import Path
 from clonefs.catalog.connection import PATIENCE_SECONDS, STREAMED_ROWS, Row
 from clonefs.errors import CatalogUnavailable, ClonefsError, NoSpace
 
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
 
 class SqliteDatabase:
     def __init__(self, path: Path) -> None:
@@ -20,9 +22,8 @@ class SqliteDatabase:
 
     def create(self) -> None:
         self.path.touch(mode=0o600)
-        connection = self.connect()
-        connection.rows("PRAGMA journal_mode = WAL")
-        connection.close()
+        with closing(self.connect()) as connection:
+            connection.rows("PRAGMA journal_mode = WAL")
 
     def connect(self) -> "SqliteConnection":
         if not self.path.exists():
@@ -34,6 +35,17 @@ class SqliteDatabase:
     def identity(self) -> str:
         # Not the device: its number can change at a reboot.
         return f"inode {self.path.stat().st_ino}"
+
+    def is_sound(self) -> bool:
+        if not self.path.exists():
+            return True
+        try:
+            with closing(self.connect()) as connection:
+                return connection.rows("PRAGMA integrity_check(1)") == [("ok",)]
+        except CatalogUnavailable as error:
+            if _code(error.__cause__) in _CORRUPT:
+                return False
+            raise
 
     def set_aside(self, label: str) -> str:
         folder = self.path.with_name(label)
@@ -135,12 +147,12 @@ class SqliteConnection:
                 return NoSpace(f"the disk that holds the catalog {self._path} is full. Free some space.")
             case sqlite3.SQLITE_BUSY:
                 step = "Another process has held its lock for too long: see `clonefs status`."
-            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+            case code if code in _CORRUPT:
                 step = "Rebuild the volume from its store with `clonefs recover`."
             case _:
                 step = "Check that its disk has room and that you may write there."
         return CatalogUnavailable(f"cannot use the catalog {self._path}: {error}. {step}")
 
 
-def _code(error: sqlite3.Error) -> int:
+def _code(error: BaseException | None) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

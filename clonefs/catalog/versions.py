@@ -60,6 +60,11 @@ def retained(snap: Snapshot, item: ItemId, newest: int, limit: int | None = None
     return _select(snap, where, item, newest, snap.now, 1 << 62 if limit is None else limit)
 
 
+def everything(snap: Snapshot, item: ItemId) -> list[Version]:
+    """Every version that has not been collected, oldest first."""
+    return _select(snap, "item = ? ORDER BY number", item)
+
+
 def oldest_retained(snap: Snapshot, item: ItemId) -> Version | None:
     return _first(snap, "item = ? AND (expires IS NULL OR expires > ?) ORDER BY number", item, snap.now)
 

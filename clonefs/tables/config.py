@@ -16,6 +16,7 @@ from clonefs.store.locate import open_store
 FILE_NAME = "clonefs.toml"
 SQLITE_CATALOG = "catalog.sqlite"
 LOCAL_STORE = "store"
+STAGING = "staging"
 
 
 class Config(Struct, frozen=True, omit_defaults=True):

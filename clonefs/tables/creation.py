@@ -101,6 +101,8 @@ def new_directory(directory: Path) -> Iterator[None]:
     except BaseException:
         for leftover in directory.glob(f"{SQLITE_CATALOG}*"):
             leftover.unlink()
+        with suppress(OSError):
+            (directory / config.STAGING).rmdir()
         if not existed:
             with suppress(OSError):
                 directory.rmdir()
