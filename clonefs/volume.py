@@ -81,18 +81,17 @@ def init(
 def recover(
     directory: StrPath | None = None,
     *,
-    store: StrPath,
+    store: StrPath | None = None,
     endpoint: str | None = None,
     catalog: str | None = None,
     take_over: bool = False,
     progress: Progress = _silent,
 ) -> "Recovery":
-    """Rebuild a volume from its store alone."""
+    """Rebuild a volume from its store alone: `store`, or else the one that `directory` already names."""
     from clonefs.tables import recovery
 
-    return recovery.run(
-        _directory(directory), os.fspath(store), endpoint, catalog, take_over=take_over, progress=progress
-    )
+    url = None if store is None else os.fspath(store)
+    return recovery.run(_directory(directory), url, endpoint, catalog, take_over=take_over, progress=progress)
 
 
 class Volume:

@@ -2,4 +2,4 @@ import os
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
-pytest_plugins = ["servers", "volumes"]
+pytest_plugins = ["servers", "volumes", "mounts"]

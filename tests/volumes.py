@@ -20,7 +20,7 @@ def make_volume(request, tmp_path):
     def make(name="lake", *, store="directory", catalog="sqlite", check=True, **options):
         if store != "directory":
             server = request.getfixturevalue(store)
-            options |= {"store": f"s3://{server.new_bucket()}/lake", "endpoint": server.endpoint}
+            options |= {"store": f"{server.new_bucket()}/lake", "endpoint": server.endpoint}
         if catalog == "postgres":
             options["catalog"] = request.getfixturevalue("postgres").new_database()
         made.append((volume := clonefs.init(tmp_path / name, **options), check))

@@ -56,7 +56,7 @@ def summarize(size: int, tail: bytes) -> Summary | None:
     try:
         footer = _cut_footer(size, tail)
         claims = outline(footer)
-        schema = dump_schema(_parse(footer).schema.to_arrow_schema())
+        schema = dump_schema(_parse(footer).schema_arrow)
         load_schema(schema)  # Arrow writes nesting that is deeper than it reads.
     except (ValueError, OSError, pyarrow.ArrowException):
         return None
@@ -74,7 +74,7 @@ def read_metadata(size: int, read: ReadRange) -> "pyarrow.parquet.FileMetaData":
     try:
         footer = _cut_footer(size, tail)
         outline(footer)  # refuses what would overflow pyarrow's stack
-        return _parse(footer)
+        return _parse(footer).metadata
     except (ValueError, OSError, pyarrow.ArrowException) as error:
         raise InvalidInput(f"the Parquet footer cannot be read: {' '.join(str(error).split())}") from error
 
@@ -86,7 +86,8 @@ def _cut_footer(size: int, tail: bytes) -> bytes:
     return tail[-TRAILER_SIZE - length :]
 
 
-def _parse(footer: bytes) -> "pyarrow.parquet.FileMetaData":
+def _parse(footer: bytes) -> "pyarrow.parquet.ParquetFile":
     import pyarrow.parquet
 
-    return pyarrow.parquet.read_metadata(pyarrow.BufferReader(MAGIC + footer))
+    # As nanoseconds, Spark's INT96 timestamps wrap around after the year 2262.
+    return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(MAGIC + footer), coerce_int96_timestamp_unit="us")

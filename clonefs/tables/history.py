@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from clonefs.catalog import btree, items, leases, nodes, tree, versions
+from clonefs.catalog.connection import rows_for
 from clonefs.catalog.entry import is_scratch
 from clonefs.catalog.items import SEVERAL_WRITERS, Item, Unfinished
 from clonefs.catalog.metadata import Metadata
-from clonefs.catalog.transaction import SHARED, Snapshot, Transaction
+from clonefs.catalog.transaction import SHARED, Actor, Snapshot, Transaction
 from clonefs.catalog.values import Format, NodeId
 from clonefs.catalog.versions import Kind, Version
 from clonefs.errors import InvalidInput, NotFound
@@ -88,8 +89,16 @@ def capture(txn: Transaction, item: Item) -> Item:
     return _add_version(txn, item, replace(item, unfinished=unfinished), kind, "write", "", time)
 
 
+def ripe_tables(snap: Snapshot, actor: Actor) -> list[Item]:
+    """The tables that a mount should `capture` now."""
+    if not (tables := items.unsettled(snap)):
+        return []
+    pins = "SELECT id FROM pins WHERE lease <> ? AND id IN ({ids})"
+    elsewhere = {row[0] for row in rows_for(snap.db, pins, (table.id for table in tables), actor.lease or 0)}
+    return [t for t in tables if is_ripe(snap, t, being_written=t.id in actor.pins or t.id in elsewhere)]
+
+
 def is_ripe(snap: Snapshot, item: Item, *, being_written: bool) -> bool:
-    """Whether a mount should `capture` this table now."""
     if item.last_change is None or item.first_change is None:
         return item.unfinished == "open" and not being_written
     if snap.now - item.last_change >= QUIET and not being_written:

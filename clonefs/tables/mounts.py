@@ -36,6 +36,8 @@ class MountedVolume(Struct, frozen=True):
     volume: Path
     #: The kernel's number for the FUSE connection.
     connection: int
+    #: For a bind mount of a directory: where in the volume that lies.
+    top: Parts = ()
 
 
 def source_name(volume: Path) -> str:
@@ -51,13 +53,15 @@ def mounted() -> list[MountedVolume]:
             where, _, what = line.partition(b" - ")
             kind, source = what.split(b" ")[:2]
             if kind == f"fuse.{SUBTYPE}".encode():
-                _, _, device, _, escaped, *_ = where.split(b" ")
-                point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), escaped)
-                volume = unquote(source.decode(), errors="surrogateescape")
-                found.append(
-                    MountedVolume(Path(os.fsdecode(point)), Path(volume), int(device.split(b":")[1]))
-                )
+                _, _, device, top, point, *_ = where.split(b" ")
+                volume = Path(unquote(source.decode(), errors="surrogateescape"))
+                connection = int(device.split(b":")[1])
+                found.append(MountedVolume(_unescaped(point), volume, connection, _unescaped(top).parts[1:]))
     return found
+
+
+def _unescaped(field: bytes) -> Path:
+    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), field)))
 
 
 def locate(path: str | os.PathLike[str], *, follow: bool = True) -> tuple[MountedVolume, Parts] | None:
@@ -71,7 +75,7 @@ def locate(path: str | os.PathLike[str], *, follow: bool = True) -> tuple[Mounte
     if not around:
         return None
     mount = max(reversed(around), key=lambda mount: len(mount.point.parts))
-    return mount, absolute.relative_to(mount.point).parts
+    return mount, mount.top + absolute.relative_to(mount.point).parts
 
 
 def is_local(lease: LeaseRow) -> bool:

@@ -1,7 +1,7 @@
 """File system calls on a volume, for every face that offers them. They change heads and make no version."""
 
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -68,6 +68,18 @@ def _open(snap: Snapshot, location: Location) -> tuple[Item, NodeId | None]:
     return items.get(snap, location.item) or gone, location.version.root
 
 
+def _open_directory(snap: Snapshot, directory: Location) -> tuple[Item, NodeId | None]:
+    item, root = _open(snap, directory)
+    if directory.path:
+        entry = tree.lookup(snap, root, directory.path)
+        root = entry.child if entry else None
+    return item, root
+
+
+def root_of(snap: Snapshot, location: Location) -> NodeId | None:
+    return _open(snap, location)[1]
+
+
 def describe(snap: Snapshot, location: Location) -> Found | None:
     item, root = _open(snap, location)
     if not location.path:
@@ -90,6 +102,19 @@ def lookup(snap: Snapshot, directory: Location, name: str) -> Found | None:
     except (NotFound, InvalidInput):
         return None
     return found_item(child, name, version) if version else None
+
+
+def lookup_all(snap: Snapshot, directory: Location, wanted: Sequence[str]) -> list[Found | None]:
+    """As `lookup` for each name, with one walk to the directory."""
+    item, root = _open_directory(snap, directory)
+    if not item.is_table:
+        return [lookup(snap, directory, name) for name in wanted]
+    entries = (btree.find(snap, root, name) for name in wanted)
+    return [_shown(entry, item) if entry else None for entry in entries]
+
+
+def is_table(snap: Snapshot, item: ItemId) -> bool:
+    return namespace.by_id(snap, item).is_table
 
 
 def unversioned_table(snap: Snapshot, directory: Location, name: str) -> Item | None:
@@ -125,13 +150,10 @@ def resolve(snap: Snapshot, parts: Parts) -> tuple[Location, Found | None]:
 
 def listing(snap: Snapshot, directory: Location, after: str = "", limit: int | None = None) -> list[Found]:
     """What a directory holds, in name order, from just after the name `after`."""
-    item, root = _open(snap, directory)
+    item, root = _open_directory(snap, directory)
     if not item.is_table:
         children = items.children(snap, item.id, after, 1 << 62 if limit is None else limit + 1)
         return [found_item(child) for child in children if child.name != after][:limit]
-    if directory.path:
-        entry = tree.lookup(snap, root, directory.path)
-        root = entry.child if entry else None
     entries = (entry for entry in btree.scan(snap, root, after) if entry.name != after)
     return [_shown(entry, item) for entry in islice(entries, limit)]
 
@@ -218,20 +240,19 @@ def _make_item(txn: Transaction, parent: Item, name: str, attributes: Attributes
     return items.save(txn, item, history.changed(txn, item, None, wrote=False)) if item.is_table else item
 
 
-def put(txn: Transaction, location: Location, entry: Entry, *, mtime: int) -> None:
-    """Give a path a file, whatever file it had. Missing directories are made: no close loses its bytes."""
+def put(txn: Transaction, location: Location, entry: Entry, *, own: bool = True, mtime: int) -> None:
+    """Give a path a file. Missing directories are made, so that no close loses its bytes.
+
+    `own` says that the caller wrote the file that is replaced.
+    """
     table = writable_table(txn, location)
     names.check_path(location.path)
     old = tree.lookup(txn, table.head, location.path)
     if old and old.is_directory:
         raise IsADirectory(f"{'/'.join(location.path)} in {namespace.full_name(txn, table)} is a directory.")
-    _edit(
-        txn,
-        table,
-        {location.path: entry if old else _owned_now(txn, entry)},
-        wrote=True,
-        mtime=None if old else mtime,
-    )
+    if old and not own:
+        table = keep_work_of_others(txn, table)
+    _edit(txn, table, {location.path: _owned_now(txn, entry)}, wrote=True, mtime=None if old else mtime)
 
 
 def change_attributes(
@@ -245,9 +266,9 @@ def change_attributes(
     table = writable_table(txn, location)
     if (entry := tree.lookup(txn, table.head, location.path)) is None:
         raise NotFound(f"there is no {'/'.join(location.path)} in {namespace.full_name(txn, table)}.")
-    attributes = change(entry.attributes)
+    attributes = replace(change(permissions.claimed(entry.attributes, table.claim)), owned=txn.now)
     _edit(txn, table, {location.path: replace(entry, attributes=attributes)}, wrote=False, mtime=None)
-    return permissions.claimed(attributes, table.claim)
+    return attributes
 
 
 def remove(

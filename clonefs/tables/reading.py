@@ -14,7 +14,7 @@ from clonefs.catalog.entry import Entry, Parts, Totals
 from clonefs.catalog.items import Item
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Snapshot, Transaction
-from clonefs.catalog.values import NodeId, StoredObject
+from clonefs.catalog.values import ItemId, NodeId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Superseded
 from clonefs.tables import history, lifecycle, mounts, namespace
@@ -54,12 +54,16 @@ def state_of(snap: Snapshot, name: Name) -> State:
 def catch_up(engine: Engine) -> list[mounts.Reply]:
     """Before a command looks: this host's closed files are in their heads, and expired items are dropped."""
     replies = engine.settle()
+    expire_due(engine)
+    return replies
+
+
+def expire_due(engine: Engine) -> None:
     if engine.read(lambda snap: items.due(snap, 1, dropped=False)):
         with suppress(Superseded):
             while engine.catalog.write(lambda txn: lifecycle.attend_to_due(txn, 1000), engine.actor()):
                 pass
             engine.announce()
-    return replies
 
 
 def prepare(engine: Engine, name: Name) -> None:
@@ -67,12 +71,24 @@ def prepare(engine: Engine, name: Name) -> None:
     if name.when is None:
         return
     tables = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
+    if heads := [table.id for _, table in tables if history.needs_capture(table, name.when)]:
+        capture_heads(engine, heads)
+    wait_for_journal(engine)
+
+
+def capture_heads(engine: Engine, tables: list[ItemId]) -> None:
+    def capture(txn: Transaction) -> None:
+        for table in filter(None, (items.get(txn, table) for table in tables)):
+            if table.dropped is None:
+                history.capture(txn, table)
+
     with suppress(Superseded):
-        if heads := [table.id for _, table in tables if history.needs_capture(table, name.when)]:
-            engine.catalog.write(
-                lambda txn: [history.capture(txn, namespace.by_id(txn, head)) for head in heads],
-                engine.actor(),
-            )
+        engine.catalog.write(capture, engine.actor())
+
+
+def wait_for_journal(engine: Engine) -> None:
+    """A version can be named only once its record is in the store. A superseded catalog just reads."""
+    with suppress(Superseded):
         engine.journal.flush()
 
 

@@ -1,0 +1,74 @@
+"""Real mounts as fixtures."""
+
+import itertools
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from lakes import command, eventually
+
+from clonefs.catalog import leases
+from clonefs.tables import mounts
+
+
+class Mounted:
+    def __init__(self, volume, path, *flags, **options):
+        self.volume, self.path = volume, path
+        command(volume, "mount", path, *flags, **options)
+        holders = [lease.holder for lease in volume.engine.read(leases.everyone)]
+        self.pid = [holder.pid for holder in holders if holder.mount_point == str(path)][-1]
+        self._daemon = os.pidfd_open(self.pid)
+
+    @property
+    def is_alive(self):
+        with suppress(ProcessLookupError, FileNotFoundError):
+            signal.pidfd_send_signal(self._daemon, 0)
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return False
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._daemon, signal.SIGKILL)
+        eventually(lambda: not self.is_alive)
+
+    def umount(self, status=0):
+        return command(None, "umount", self.path, status=status)
+
+    def end(self):
+        """Leave nothing behind, whatever the test did."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._daemon, signal.SIGCONT)
+            signal.pidfd_send_signal(self._daemon, signal.SIGTERM)
+        try:
+            eventually(lambda: not self.is_alive)
+        finally:
+            self.kill()
+            os.close(self._daemon)
+
+
+@pytest.fixture
+def mount_volume(make_volume, tmp_path):
+    """`mount_volume(volume, *flags, path=None)`. A daemon that logs a traceback fails the test."""
+    made, count = [], itertools.count()
+
+    def mount(volume, *flags, path=None, **options):
+        made.append(Mounted(volume, path or tmp_path / f"mnt{next(count)}", *flags, **options))
+        return made[-1]
+
+    yield mount
+    for mounted in made:
+        mounted.end()
+    for mounted in made:
+        if any(mount.point == mounted.path for mount in mounts.mounted()):
+            subprocess.run(["fusermount3", "-uzq", mounted.path])
+        with suppress(FileNotFoundError):
+            log = (mounted.volume.directory / "mount.log").read_text()
+            assert "Traceback" not in log, log
+
+
+@pytest.fixture
+def mnt(lake, mount_volume):
+    return mount_volume(lake).path
