@@ -6,31 +6,19 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clonefs.catalog import items, versions
-from clonefs.catalog.entry import Attributes, Parts
+from clonefs.catalog import items
+from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import Base, Claim, Item
 from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
-from clonefs.errors import InvalidInput, NotFound, Refused, WrongLevel
-from clonefs.tables import history, lifecycle, namespace, permissions, retention, times
-from clonefs.tables.names import LEVELS, Instant, Name, Number, Tag, When
+from clonefs.errors import Refused, WrongLevel
+from clonefs.tables import history, lifecycle, namespace, permissions, retention, settings, times
+from clonefs.tables.names import LEVELS
+from clonefs.tables.selection import Source, select
+from clonefs.tables.settings import Value
 
-
-class Source(Struct, frozen=True):
-    """Something to clone, with all that a clone takes from it."""
-
-    name: str
-    item: Item
-    #: A table's.
-    version: Version | None = None
-    children: tuple["Source", ...] = ()
-    #: The directories above it, which a reader also had to pass.
-    gates: tuple[Attributes, ...] = ()
-    #: It lies in another volume, where its ids mean something else.
-    elsewhere: bool = False
-
-    def tables(self) -> list["Source"]:
-        return [self] if self.version else [table for child in self.children for table in child.tables()]
+__all__ = ["Options", "Source", "check_destination", "create", "require_portable", "select", "with_versions"]
 
 
 class Options(Struct, frozen=True):
@@ -39,52 +27,8 @@ class Options(Struct, frozen=True):
     expires: str | datetime | timedelta | None = None
     owner: int | None = None
     operation: str = "clone"
-
-
-def select(txn: Transaction, name: Name) -> Source:
-    """What `name` means at this instant. Heads that no version holds become versions."""
-    if not name.parts:
-        raise InvalidInput("the volume itself cannot be cloned. Name a database, schema or table.")
-    item = namespace.find(txn, name.parts)
-    if not item.is_table and isinstance(name.when, Number):
-        raise InvalidInput(
-            f"{name} is a {LEVELS[item.depth]}, which has no version numbers. Use an instant or a tag."
-        )
-    source = _select(txn, ".".join(name.parts), item, name.when)
-    if name.when is not None and not source.tables():
-        raise NotFound(f"no table of {name} has such a version. See `clonefs log {source.name}`.")
-    return replace(source, gates=tuple(parent.attributes for parent in namespace.lineage(txn, item)[1:]))
-
-
-def _select(txn: Transaction, name: str, item: Item, when: When) -> Source:
-    if item.is_table:
-        return Source(name, *history.pick(txn, item, when))
-    members = {child.name: child for child in members_at(txn, item, when)}
-    return Source(
-        name, item, None, tuple(_select(txn, f"{name}.{key}", child, when) for key, child in members.items())
-    )
-
-
-def members_at(txn: Transaction, container: Item, when: When) -> list[Item]:
-    """The children that have a state at `when`: for an instant, also those dropped since."""
-    if isinstance(when, Instant):
-        alive = [
-            child
-            for child in items.children_ever(txn, container.id)
-            if child.created <= when.time < (child.dropped or txn.now + 1)
-        ]
-        return [child for child in alive if not child.is_table or _had_version(txn, child, when)]
-    children = items.children(txn, container.id)
-    if isinstance(when, Tag):
-        return [child for child in children if not child.is_table or when.tag in child.tags]
-    return [child for child in children if not child.is_table or when is None or child.whole_version]
-
-
-def _had_version(snap: Snapshot, table: Item, when: Instant) -> bool:
-    """False only if it had no whole version yet. One that retention has lost is an error, later."""
-    if history.needs_capture(table, when) or when.time < snap.now - retention.of(snap, table):
-        return True
-    return versions.whole_at(snap, table.id, when.time, table.version) is not None
+    #: As `set` takes them. A table's first version has them already.
+    settings: Mapping[str, Value] = {}
 
 
 def require_portable(source: Source) -> None:
@@ -125,11 +69,25 @@ def create(txn: Transaction, source: Source, parts: Parts, options: Options) -> 
     """Make `parts` share everything of `source`."""
     require_portable(source)
     existing = check_destination(txn, source.name, source.item.depth, parts, options)
-    item = _create(txn, source, namespace.make_parents(txn, parts), parts[-1], existing, options)
+    given = _with_settings(txn, source, options)
+    item = _create(txn, given, namespace.make_parents(txn, parts), parts[-1], existing, options)
+    if given != source and item.base:
+        # No version of the base equals it, and `publish` must not take these settings for changes.
+        item = items.update(txn, item, base=replace(item.base, twin=None))
+    if options.settings:
+        item = settings.apply(txn, item, options.settings)
     if options.expires is not None:
+        namespace.require_unprotected(txn, item, "set an expiry on")
         expires = times.parse_expiry(options.expires, txn.now)
         item = items.save(txn, item, retention.scheduled(txn, replace(item, expires=expires)))
     return item
+
+
+def _with_settings(txn: Transaction, source: Source, options: Options) -> Source:
+    if not options.settings or source.version is None:
+        return source
+    item = settings.applied(txn, replace(source.item, metadata=source.version.metadata), options.settings)
+    return replace(source, version=replace(source.version, metadata=item.metadata))
 
 
 def _create(
@@ -150,7 +108,10 @@ def _create(
         return _create_container(txn, source, item, existing is not None, options)
     version = source.version
     number = version.number
-    base: Base | None = Base(source.item.id, source.name, number, txn.now, item.version + 1, number, number)
+    earlier = source.item.base
+    family = (earlier.family or earlier.item) if earlier and earlier.item != items.ROOT else ItemId(0)
+    link = (item.version + 1, number, number)
+    base: Base | None = Base(source.item.id, source.name, number, txn.now, *link, family)
     if source.elsewhere:
         base = Base(items.ROOT, source.name, version.number, txn.now)
     elif item.id == source.item.id:

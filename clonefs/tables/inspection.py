@@ -9,6 +9,7 @@ from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.tree import Difference
 from clonefs.catalog.values import NodeId
 from clonefs.catalog.versions import Version
+from clonefs.errors import NotFound
 from clonefs.tables import history, namespace, permissions, reading, retention
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
@@ -158,10 +159,17 @@ def version_report(table: str, item: Item, version: Version) -> VersionReport:
 def log(snap: Snapshot, name: Name, limit: int | None) -> list[VersionReport]:
     """Retained versions, newest first; with `@…`, from that one back."""
     reports = []
+    missing = None
     for parts, item in namespace.tables_in(snap, namespace.find(snap, name.parts)):
-        newest = item.version if name.when is None else history.resolve(snap, item, name.when).number
+        try:
+            newest = item.version if name.when is None else history.resolve(snap, item, name.when).number
+        except NotFound as error:
+            missing = error
+            continue
         found = versions.retained(snap, item.id, newest, limit)
         reports += [version_report(".".join(parts), item, version) for version in found]
+    if missing and not reports:
+        raise missing
     return sorted(reports, key=lambda report: (report.time, report.version), reverse=True)[:limit]
 
 
@@ -190,12 +198,10 @@ def diff(snap: Snapshot, first: Name, second: Name) -> Diff:
 
 
 def _column_changes(snap: Snapshot, before: State, after: State) -> list[ColumnChange]:
-    if (
-        len(
-            {(s.totals.schemas, s.totals.partition_keys, s.metadata.declared_schema) for s in (before, after)}
-        )
-        == 1
-    ):
+    origins = {
+        (s.totals.schemas, s.totals.partition_keys, s.metadata.declared_schema) for s in (before, after)
+    }
+    if len(origins) == 1:
         return []
     old, new = ({column.name: column.type for column in _columns(snap, state)} for state in (before, after))
     return [

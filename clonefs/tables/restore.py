@@ -7,9 +7,10 @@ from clonefs.catalog import items, versions
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import Item
 from clonefs.catalog.transaction import Transaction
+from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import Conflict, InvalidInput, NotFound
-from clonefs.tables import clone, history, inspection, lifecycle, namespace, retention
+from clonefs.tables import history, inspection, lifecycle, namespace, retention, selection
 from clonefs.tables.names import Name, Number
 from clonefs.tables.reports import Restored
 
@@ -19,19 +20,20 @@ def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
     for name in names:
         if name.when is None:
             raise InvalidInput(f"say which version of {name} to restore: {name}@v3, a tag, or --as-of.")
-    wanted = [table for name in names for table in clone.select(txn, name).tables()]
+    wanted = [table for name in names for table in selection.select(txn, name).tables()]
     if len({table.item.id for table in wanted}) < len(wanted):
         raise InvalidInput("a table is named twice. Give one version for each.")
-    restored = []
-    for table in wanted:
+    restored: dict[ItemId, Restored] = {}
+    # The dropped ones first: whatever has the name of one now gets its files.
+    for table in sorted(wanted, key=lambda table: table.item.dropped is None):
         assert table.version is not None
-        item = (
-            lifecycle.bring_back(txn, table.item)
-            if table.item.dropped
-            else namespace.by_id(txn, table.item.id)
-        )
-        restored.append(_restore(txn, item, table.version))
-    return restored
+        item = items.get(txn, table.item.id)
+        assert item is not None
+        if item.dropped is not None:
+            item = namespace.search(txn, namespace.parts_of(txn, item)) or lifecycle.bring_back(txn, item)
+        if item.id not in restored:
+            restored[item.id] = _restore(txn, item, table.version)
+    return sorted(restored.values(), key=lambda one: one.table)
 
 
 def _restore(txn: Transaction, item: Item, version: Version) -> Restored:

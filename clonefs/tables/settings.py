@@ -10,8 +10,8 @@ from clonefs.catalog.items import Item
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Transaction
 from clonefs.errors import AlreadyExists, InvalidInput, NotFound, TooLarge
-from clonefs.tables import history, names, namespace, permissions, retention, times
-from clonefs.tables.names import When
+from clonefs.tables import history, names, namespace, permissions, retention, selection, times
+from clonefs.tables.names import Name, When
 
 #: `None` or an empty text takes a setting away.
 Value = str | int | bool | timedelta | datetime | None
@@ -40,11 +40,16 @@ def check_text(text: str, what: str) -> str:
     return text
 
 
+def applied(txn: Transaction, item: Item, settings: Mapping[str, Value]) -> Item:
+    """The item with these settings, not saved."""
+    for key, value in settings.items():
+        item = _with_setting(txn, item, key, None if value == "" else value)
+    return item
+
+
 def apply(txn: Transaction, item: Item, settings: Mapping[str, Value]) -> Item:
     """Set all or none. A table's comment and properties are versioned, so changing them makes a version."""
-    new = item
-    for key, value in settings.items():
-        new = _with_setting(txn, new, key, None if value == "" else value)
+    new = applied(txn, item, settings)
     if not item.depth and (new.expires or new.metadata != item.metadata):
         raise InvalidInput("the volume itself has only `retention`, `protected` and `owner`.")
     before = retention.of(txn, item)
@@ -118,14 +123,16 @@ def _check_property(key: str) -> None:
 
 
 def add_tag(txn: Transaction, top: Item, when: When, tag: str) -> int:
-    """Tag a table's version, or one of each table in a schema or database. Says how many."""
+    """Tag a table's version, or that of each table in a schema or database that has one. Says how many."""
     names.check_tag(tag)
-    tables = namespace.tables_in(txn, top)
-    for parts, table in tables:
-        table, version = history.pick(txn, table, when)
+    selected = selection.select(txn, Name(namespace.parts_of(txn, top), when))
+    tables = [source for source in selected.tables() if source.item.dropped is None]
+    for source in tables:
+        table, version = namespace.by_id(txn, source.item.id), source.version
+        assert version is not None
         if table.tags.get(tag, version.number) != version.number:
             raise AlreadyExists(
-                f"{'.'.join(parts)} already has the tag {tag}, on v{table.tags[tag]}. Remove that first, with"
+                f"{source.name} already has the tag {tag}, on v{table.tags[tag]}. Remove that first, with"
                 " --delete."
             )
         retention.reschedule(txn, items.update(txn, table, tags=table.tags | {tag: version.number}))
