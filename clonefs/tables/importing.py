@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,19 +22,18 @@ from clonefs.errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from clonefs.files.content import Inspection, inspect_remote
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
-from clonefs.store.interface import Revision
 from clonefs.store.locate import open_store
-from clonefs.tables import history, names, namespace, permissions, reading, sources
+from clonefs.tables import gate, history, names, namespace, permissions, reading, sources
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine, Progress
+from clonefs.tables.gate import Gate
 from clonefs.tables.names import Name
 from clonefs.tables.reports import Transfer
 from clonefs.tables.sources import Source, SourceFile
 
 _BATCH_FILES, _BATCH_BYTES = 500, 128 << 20
 _BATCHES_AT_ONCE, _REQUESTS_AT_ONCE = 4, 32
-#: On a file that was copied from S3: its ETag and our object, so that a refresh need not fetch it to compare.
-_COPIED_FROM = b"clonefs.copied-from"
+_OF_ONE_TABLE = ("_delta_log", ".hoodie")
 
 
 class _Plan(Struct):
@@ -88,7 +88,7 @@ def run(
         filler = _Filler(engine, source, drafts, in_place, lambda done: progress(done, total))
         filler.fill(plans)
         message = f"{'in place ' if in_place else ''}from {url}"
-        engine.command(lambda txn: _land(txn, plans, drafts, replacing, message))
+        gate.land(engine, lambda txn: None, partial(_land, plans, drafts, replacing, message))
     count = sum(not file.is_directory for plan in plans for file in plan.files)
     return Transfer([".".join(plan.parts) for plan in plans], count, total, filler.moved, skipped)
 
@@ -99,6 +99,11 @@ def _plan(source: Source, parts: Parts) -> tuple[list[_Plan], list[str]]:
     plans: dict[str, _Plan] = {}
     skipped: dict[str, None] = {}
     directories = {file.path[0] for file in source.files if file.is_directory or len(file.path) > 1}
+    if part := next((top for top in directories if top.find("=") > 0 or top in _OF_ONE_TABLE), None):
+        raise InvalidInput(
+            f"{part!r} shows that the source is one table, and {'.'.join(parts)} names a schema. Give a"
+            f" table's name, as {'.'.join(parts)}.NAME."
+        )
     for file in source.files:
         top, (stem, extension) = file.path[0], os.path.splitext(file.path[0])
         if top in directories and top[0] not in "._":
@@ -108,7 +113,9 @@ def _plan(source: Source, parts: Parts) -> tuple[list[_Plan], list[str]]:
             else:
                 plan.mode = file.mode
         elif (
-            extension.lower() == ".parquet" and top[0] not in "._" and stem not in directories | plans.keys()
+            extension.lower() == ".parquet"
+            and top[0] not in "._"
+            and not (stem in directories or stem in plans)
         ):
             plans[stem] = _Plan(names.checked((*parts, stem)), 0o777, [file])
         else:
@@ -135,10 +142,13 @@ def _prepare(engine: Engine, plan: _Plan, replacing: bool, snap: Snapshot) -> tu
     return permissions.for_new(parent.attributes, mode, actor.uid, actor.gid, actor.umask, snap.now), False
 
 
-def _land(txn: Transaction, plans: list[_Plan], drafts: Drafts, replacing: bool, message: str) -> None:
+def _land(
+    plans: list[_Plan], drafts: Drafts, replacing: bool, message: str, txn: Transaction, checks: Gate
+) -> None:
     for plan in plans:
         root = drafts.root(txn, plan.draft)
         if existing := _check_target(txn, plan.parts, replacing):
+            checks.admit(".".join(plan.parts), existing.metadata, plan.old_root, root)
             history.replace_head(txn, existing, root, existing.metadata, "import", message)
         else:
             parent = namespace.make_parents(txn, plan.parts)
@@ -166,8 +176,10 @@ class _Filler:
             work = [(plan, batch) for plan in plans for batch in _batches(plan.files)]
             list(batches.map(lambda job: self._take(job[0], job[1], requests), work))
         finally:
-            for pool in (batches, requests):
-                pool.shutdown(wait=False, cancel_futures=True)
+            batches.shutdown(wait=False, cancel_futures=True)
+            requests.shutdown(wait=False, cancel_futures=True)
+            # No thread may go on storing files for an import that has failed, but Ctrl-C waits for none.
+            batches.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
 
     def _lay_out(self, plan: _Plan) -> None:
         """Remove what the source no longer has, and make its directories."""
@@ -192,7 +204,8 @@ class _Filler:
 
     def _take(self, plan: _Plan, batch: list[SourceFile], pool: Executor) -> None:
         old = self._engine.read(lambda snap: _old_files(snap, plan, batch))
-        files = [file for file in batch if not self._is_unchanged(file, old.get(file.path))]
+        current = list(pool.map(self._with_version_id, batch)) if self._versioned else batch
+        files = [file for file in current if not self._is_unchanged(file, old.get(file.path))]
         if files and self._in_place:
             self._refer(plan, files, old, pool)
         elif files and self._source.store:
@@ -210,19 +223,19 @@ class _Filler:
             self._done += sum(file.size for file in batch)
             self._progress(self._done)
 
+    def _with_version_id(self, file: SourceFile) -> SourceFile:
+        """A listing gives none."""
+        assert self._source.store is not None
+        found = self._source.store.stat(file.key)
+        return replace(file, size=found.size, revision=found.revision)
+
     def _is_unchanged(self, file: SourceFile, old: reading.TableFile | None) -> bool:
         if old is None or old.stored is None or file.revision is None or self._source.store is None:
             return False
         if foreign := old.stored.foreign:
-            same = (foreign.url, old.stored.key, foreign.revision.etag) == (
-                self._source.store.url,
-                file.key,
-                file.revision.etag,
-            )
-            return self._in_place and same
-        return permissions.get_xattr(old.entry.attributes, _COPIED_FROM) == _copy_mark(
-            file.revision, old.stored
-        )
+            there = Foreign(self._source.store.url, self._source.endpoint, file.revision)
+            return self._in_place and (foreign, old.stored.key) == (there, file.key)
+        return sources.is_copy_of(old.entry.attributes, old.stored, file.revision)
 
     def _download(self, scratch: Path, file: SourceFile, number: int) -> Path:
         assert self._source.store is not None
@@ -240,11 +253,7 @@ class _Filler:
         def commit(uploads: Uploads) -> None:
             for file in files:
                 # Hashed at one moment and put at another, a changing file would be stored as damaged.
-                if (
-                    file.ctime
-                    and (now := os.stat(file.key))
-                    and (now.st_ctime_ns, now.st_size) != (file.ctime, file.size)
-                ):
+                if file.ctime and _has_changed(file):
                     raise Conflict(
                         f"{file.key} changed during the import, so nothing was imported. Try again."
                     )
@@ -252,7 +261,12 @@ class _Filler:
             with self._lock:
                 self.moved += sum(stored.content.size for stored in uploads.new)
 
-        self._engine.uploader.store(paths, commit, pool)
+        try:
+            self._engine.uploader.store(paths, commit, pool)
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot import {error.filename}: {error.strerror}. Nothing was imported."
+            ) from error
 
     def _refer(
         self, plan: _Plan, files: list[SourceFile], old: dict[Parts, reading.TableFile], pool: Executor
@@ -278,8 +292,6 @@ class _Filler:
     def _read_footer(self, file: SourceFile) -> tuple[str, Inspection, Foreign]:
         store, revision = self._source.store, file.revision
         assert store is not None and revision is not None
-        if self._versioned and (exact := store.stat(file.key).revision).etag == revision.etag:
-            revision = exact
         inspection = inspect_remote(file.size, lambda start, end: store.get(file.key, start, end, revision))
         return file.key, inspection, Foreign(store.url, self._source.endpoint, revision)
 
@@ -303,11 +315,14 @@ class _Filler:
                     )
                     attributes = replace(attributes, mtime=mtime, ctime=txn.now)
             if stored and file.revision and not stored.foreign:
-                attributes = permissions.set_xattr(
-                    attributes, _COPIED_FROM, _copy_mark(file.revision, stored)
-                )
+                attributes = sources.marked_as_copy(attributes, stored, file.revision)
             changes[file.path] = objects.entry_for(file.path[-1], attributes, stored)
         self._edit(plan, changes, txn)
+
+
+def _has_changed(file: SourceFile) -> bool:
+    now = os.stat(file.key)
+    return (now.st_ctime_ns, now.st_size) != (file.ctime, file.size)
 
 
 def _batches(files: list[SourceFile]) -> Iterator[list[SourceFile]]:
@@ -335,7 +350,3 @@ def _attributes(txn: Transaction, plan: _Plan, file: SourceFile) -> Attributes:
     mode = stat.S_IFMT(file.mode) | file.mode & 0o777 | (0o700 if file.is_directory else 0o600)
     new = permissions.for_new(plan.attributes, mode, txn.actor.uid, txn.actor.gid, txn.actor.umask, txn.now)
     return replace(new, mtime=file.mtime)
-
-
-def _copy_mark(revision: Revision, stored: StoredObject) -> bytes:
-    return f"{revision.etag} {stored.content.digest.hex()[:16]}".encode()

@@ -7,15 +7,18 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from clonefs.catalog.entry import Parts
+from clonefs.catalog.entry import Attributes, Parts
+from clonefs.catalog.values import StoredObject
 from clonefs.errors import InvalidInput, KeyMissing, NotFound
 from clonefs.files.staging import MAX_FILE_BYTES
 from clonefs.store.interface import Listed, Revision, Store
 from clonefs.store.locate import open_store
-from clonefs.tables import names
+from clonefs.tables import names, permissions
 
 _HADOOP_FOLDER = "_$folder$"
 _SHOWN_PROBLEMS = 20
+#: On a file that was copied from S3: its ETag and our object, so that a refresh need not fetch it to compare.
+_COPIED_FROM = b"clonefs.copied-from"
 
 
 class SourceFile(Struct, frozen=True, gc=False):
@@ -41,6 +44,18 @@ class Source(Struct, frozen=True):
     endpoint: str | None
     mode: int
     files: list[SourceFile]
+
+
+def marked_as_copy(attributes: Attributes, stored: StoredObject, revision: Revision) -> Attributes:
+    return permissions.set_xattr(attributes, _COPIED_FROM, _copy_mark(stored, revision))
+
+
+def is_copy_of(attributes: Attributes, stored: StoredObject, revision: Revision) -> bool:
+    return permissions.get_xattr(attributes, _COPIED_FROM) == _copy_mark(stored, revision)
+
+
+def _copy_mark(stored: StoredObject, revision: Revision) -> bytes:
+    return f"{revision.etag} {stored.content.digest.hex()[:16]}".encode()
 
 
 def normal_url(location: str | os.PathLike[str]) -> str:
