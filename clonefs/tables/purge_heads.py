@@ -1,0 +1,66 @@
+"""The heads that `purge --where` gives live tables: what they hold now, without the rows."""
+
+from msgspec.structs import replace
+
+from clonefs.catalog import btree, items
+from clonefs.catalog.transaction import Transaction
+from clonefs.catalog.values import ItemId, NodeId
+from clonefs.tables import definitions, history, merge, namespace, reading, rewriting
+from clonefs.tables.draft import Drafts
+from clonefs.tables.purge_plan import Ending
+from clonefs.tables.purge_search import RowSearch
+from clonefs.tables.row_draft import RowDraft
+
+
+class NewHeads:
+    def __init__(self, search: RowSearch, drafts: Drafts, endings: list[Ending]) -> None:
+        """Rewrites the files. Tables that share a head go on sharing one."""
+        self._search, self._drafts, self._engine = search, drafts, search.duck.engine
+        self._rewritten: dict[ItemId, RowDraft] = {}
+        by_head: dict[tuple[NodeId | None, bytes | None], RowDraft] = {}
+        for ending in endings:
+            if ending.files:
+                key = (ending.versions[-1].root, ending.item.metadata.declared_schema)
+                by_head[key] = self._rewritten[ending.item.id] = by_head.get(key) or self._rewrite(ending)
+
+    def _rewrite(self, ending: Ending) -> RowDraft:
+        draft = RowDraft(self._engine, self._drafts, ending.versions[-1].root, ending.item.attributes)
+        draft.store({path: None for path, entry, _ in ending.files if entry.is_directory})
+        entries = [(path, entry) for path, entry, _ in ending.files if entry.is_file]
+        files = self._engine.read(lambda snap: list(reading.with_objects(snap, iter(entries))))
+        if files:
+            rewriting.delete_where(self._search.rows(ending.item.id, files), self._search.predicate, draft)
+        else:
+            draft.finish()
+        return draft
+
+    def land(self, txn: Transaction, endings: list[Ending]) -> None:
+        """Give a new version to each live table whose newest, or newest whole one, is about to end."""
+        steps: dict[ItemId, tuple[int, int]] = {}
+        for ending in endings:
+            if ending.item.dropped is not None:
+                continue
+            item = history.capture(txn, namespace.by_id(txn, ending.item.id))
+            head = item.head
+            if draft := self._rewritten.get(item.id):
+                start, head = ending.versions[-1].root, draft.root(txn)
+                if item.head != start:
+                    head = merge.trees(txn, ".".join(ending.parts), start, head, item.head)
+            elif all(version.number not in (item.version, item.whole_version) for version in ending.versions):
+                continue
+            metadata = definitions.keeping_columns(txn, item.totals, btree.totals(txn, head), item.metadata)
+            # No message: the predicate itself may be what must be forgotten.
+            steps[item.id] = (item.version, history.replace_head(txn, item, head, metadata, "purge").version)
+        _keep_publishable(txn, steps)
+
+
+def _keep_publishable(txn: Transaction, steps: dict[ItemId, tuple[int, int]]) -> None:
+    """Where a clone started from its base's head, it now starts from that head without the rows."""
+    for clone in items.everything(txn):
+        link = clone.base
+        if not link or link.item not in steps or clone.id not in steps:
+            continue
+        (base_was, base_is), (clone_was, clone_is) = steps[link.item], steps[clone.id]
+        if link.twin == link.published == base_was:
+            fork = clone_is if link.fork == clone_was else link.fork
+            items.update(txn, clone, base=replace(link, fork=fork, published=base_is, twin=base_is))
