@@ -253,7 +253,7 @@ class Postgres(Server):
         if not (self.directory / "data").exists():
             options = ["--username=clonefs", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
             subprocess.run(
-                [_postgres_tool("initdb"), *options, "data"],
+                [postgres_tool("initdb"), *options, "data"],
                 cwd=self.directory,
                 user=self.user,
                 stdout=subprocess.DEVNULL,
@@ -262,10 +262,10 @@ class Postgres(Server):
         super().start()
 
     def command(self) -> list[str]:
-        return [_postgres_tool("postgres"), "-D", "data", "-h", HOST, "-p", str(self.port), "-k", ""]
+        return [postgres_tool("postgres"), "-D", "data", "-h", HOST, "-p", str(self.port), "-k", ""]
 
     def is_ready(self) -> bool:
-        check = [_postgres_tool("pg_isready"), "--quiet", "--dbname", self._url("postgres")]
+        check = [postgres_tool("pg_isready"), "--quiet", "--dbname", self._url("postgres")]
         return subprocess.run(check).returncode == 0
 
     def _url(self, database: str) -> str:
@@ -285,7 +285,7 @@ def _tool(name: str) -> str:
     raise RuntimeError(f"{name} is not installed. Run `scripts/setup servers`.")
 
 
-def _postgres_tool(name: str) -> str:
+def postgres_tool(name: str) -> str:
     # Debian keeps the server's programs off the PATH.
     installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda at: float(at.parts[-3]))
     if found := shutil.which(name, path=installed[-1].parent if installed else None):

@@ -238,6 +238,12 @@ def doomed(snap: Snapshot, after: int, limit: int) -> list[Doomed]:
     ]
 
 
+def undoomed(snap: Snapshot, ids: Iterable[ObjectId]) -> set[ObjectId]:
+    """Those whose keys the collector has yet to look at."""
+    rows = rows_for(snap.db, "SELECT id FROM objects WHERE state <> 'doomed' AND id IN ({ids})", ids)
+    return {row[0] for row in rows}
+
+
 def forget(txn: Transaction, ids: Iterable[ObjectId]) -> set[ObjectId]:
     """Delete the rows of doomed objects that have left the store, and return those that were still here."""
     rows = rows_for(txn.db, "DELETE FROM objects WHERE state = 'doomed' AND id IN ({ids}) RETURNING id", ids)

@@ -106,7 +106,8 @@ class Uploader:
         except LeaseEnded:
             # The collector may already have deleted these keys, before we put them, and forgotten them.
             with suppress(ClonefsError):
-                self._store.delete([stored.key for stored in new])
+                kept = self._read(lambda snap: objects.undoomed(snap, (stored.id for stored in new)))
+                self._store.delete([stored.key for stored in new if stored.id not in kept])
             raise
         except Exception:
             self._give_up(new)

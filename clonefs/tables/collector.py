@@ -13,7 +13,7 @@ from clonefs.catalog.objects import Doomed
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import StoreError
 from clonefs.files import workspace
-from clonefs.tables import lease, lifecycle, namespace, retention
+from clonefs.tables import lease, lifecycle, namespace, reading, retention
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.reports import Collection
 
@@ -156,6 +156,7 @@ def _finish(txn: Transaction) -> None:
 
 def predict(engine: Engine) -> Collection:
     """What `collect` would do now, worked out on a snapshot."""
+    reading.catch_up(engine)
     engine.lease.catch_up()
     return engine.read(_predict)
 

@@ -90,15 +90,17 @@ def _check_counts(engine: Engine, *, repair: bool) -> list[Problem]:
 
 
 def _check_journal(engine: Engine, *, deep: bool, repair: bool) -> list[Problem]:
-    stored = engine.read(lambda snap: snap.volume.stored_record)
+    volume = engine.read(lambda snap: snap.volume)
+    if volume.superseded:
+        return [Problem("journal", volume.superseded)]
     # In this order, since a checkpoint is stored before the records behind it are emptied.
-    listed = numbered(engine.store, RECORDS, engine.read(lambda snap: snap.volume.checkpoint_record))
+    listed = numbered(engine.store, RECORDS, volume.checkpoint_record)
     folded = max(numbered(engine.store, CHECKPOINTS), default=0)
     if max([folded, *listed]) > engine.read(lambda snap: snap.volume.queued_record):
         cause = f"another catalog has written the journal in {engine.store.url}, so this one is out of date."
         return [Problem("journal", cause)]
     try:
-        for number in range(folded + 1, stored + 1):
+        for number in range(folded + 1, volume.stored_record + 1):
             if number not in listed or not listed[number].size:
                 raise Damaged(f"{engine.store.url}/{record_key(number)} is lost, and no checkpoint holds it.")
         if deep:
