@@ -47,7 +47,8 @@ def written_out(lake, view=None):
         entries = view.listing(path)
         assert [entry.name for entry in entries] == sorted({entry.name for entry in entries})
         for entry in entries:
-            assert view.lookup(below := (*path, entry.name)) == entry
+            below = (*path, entry.name)
+            assert view.lookup(below) == entry
             target = top.joinpath(*below)
             if entry.is_directory:
                 target.mkdir()

@@ -9,6 +9,7 @@ from delta_views import READERS, TABLE, commit, in_order, parquet_of, rows_of, w
 from lakes import parquet
 
 NOON = datetime(2026, 3, 1, 12, 0, 0, 123000)
+IN_PATH = "2026-03-01 12%3A00%3A00.123"
 
 
 def one_column(values, type=None, **options):
@@ -64,7 +65,7 @@ SAME_ROWS = {
     "a wider float": {"a": one_column([1.5], pa.float32()), "b": one_column([0.1])},
     "a new struct field": {"a": one_column([{"x": 1}]), "b": one_column([{"x": 2, "y": "z"}])},
     "typed partitions that are also in the files": {
-        "n=01/d=2026-03-01/b=true/m=1.50/t=2026-03-01 12%3A00%3A00.123/z=2026-03-01 12%3A00%3A00.123/a": parquet(
+        f"n=01/d=2026-03-01/b=true/m=1.50/t={IN_PATH}/z={IN_PATH}/a": parquet(
             id=[1],
             n=[1],
             d=[NOON.date()],
