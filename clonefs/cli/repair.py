@@ -72,7 +72,7 @@ def recover(
     with progress_bar("reading the journal") as progress:
         report = clonefs.recover(
             volume_directory(),
-            store=store or "",
+            store=store,
             endpoint=endpoint,
             catalog=catalog,
             take_over=take_over,

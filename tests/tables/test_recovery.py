@@ -134,9 +134,8 @@ def test_a_volume_in_use_is_recovered_only_with_take_over(lake, bucket, tmp_path
 
 def test_a_journal_of_another_host_counts_as_in_use_for_ten_minutes(lake, bucket, monkeypatch):
     lose(lake)
-    monkeypatch.setattr(
-        os, "uname", lambda real=os.uname(): os.uname_result((real[0], "elsewhere", *real[2:]))
-    )
+    system, _, *rest = os.uname()
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result((system, "elsewhere", *rest)))
     with pytest.raises(Refused, match="still being written"):
         clonefs.recover(lake.directory, store=bucket)
     for record in (bucket / "journal").iterdir():

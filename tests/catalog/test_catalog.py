@@ -1,0 +1,148 @@
+"""Transactions, on both databases."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from threading import Event
+
+import psycopg
+import pytest
+from lakes import eventually, import_files
+from local_servers import Postgres
+
+import clonefs
+from clonefs.catalog import changelog, migrations, postgres
+from clonefs.catalog.catalog import Catalog
+from clonefs.catalog.connection import insert, rows_for
+from clonefs.catalog.transaction import Clock
+from clonefs.errors import CatalogUnavailable, InvalidInput
+
+
+def add(txn):
+    """Reads before it writes, so two that overlap would collide."""
+    [(count,)] = txn.db.rows("SELECT COUNT(*) FROM schemas")
+    insert(txn.db, "schemas", [(count, b"")])
+    return txn.seq, txn.new_id(), txn.now
+
+
+def added(snap):
+    return snap.db.rows("SELECT COUNT(*) FROM schemas")[0][0]
+
+
+def test_writers_in_many_handles_and_threads_take_turns(catalog):
+    with closing(Catalog(catalog.database, Clock())) as second, ThreadPoolExecutor(8) as pool:
+        results = sorted(pool.map(lambda handle: handle.write(add), [catalog, second] * 50))
+    assert catalog.read(added) == 100
+    for column in zip(*results, strict=True):
+        assert list(column) == sorted(set(column))
+
+
+def test_waiting_writers_share_a_commit_and_one_that_fails_takes_no_other_with_it(catalog):
+    entered, release = Event(), Event()
+
+    def failing(txn):
+        add(txn)
+        raise InvalidInput("no.")
+
+    with ThreadPoolExecutor(6) as pool:
+        pool.submit(catalog.write, lambda txn: (entered.set(), release.wait()))
+        entered.wait()
+        outcomes = [pool.submit(catalog.write, work) for work in (add, add, failing, add, add)]
+        eventually(lambda: len(catalog._waiting) == 5)
+        release.set()
+    assert [type(outcome.exception()) for outcome in outcomes].count(InvalidInput) == 1
+    assert catalog.read(added) == 4
+    tokens = catalog.read(lambda snap: snap.db.rows("SELECT token FROM transactions WHERE seq > 2"))
+    assert (len(tokens), len(set(tokens))) == (4, 1)
+
+
+def test_a_snapshot_stands_still_and_blocks_no_writer(catalog):
+    with catalog.snapshot() as snap:
+        assert added(snap) == 0
+        catalog.write(add)
+        assert added(snap) == 0
+    assert catalog.read(added) == 1
+
+
+def test_time_never_goes_backwards(catalog):
+    catalog.clock.advance(days=1)
+    *_, later = catalog.write(add)
+    catalog.clock.advance(days=-2)
+    assert catalog.write(add)[-1] > later
+
+
+def test_any_number_of_rows_goes_in_and_comes_out(catalog):
+    rows = [(number, b"?%s$1" * (number % 3)) for number in range(2345)]
+    catalog.write(lambda txn: insert(txn.db, "schemas (id, body)", rows))
+    with catalog.snapshot() as snap:
+        assert [row for batch in snap.db.stream("SELECT * FROM schemas ORDER BY id") for row in batch] == rows
+        assert sorted(rows_for(snap.db, "SELECT * FROM schemas WHERE id IN ({ids})", range(40_000))) == rows
+
+
+def test_a_follower_is_told_when_the_log_no_longer_reaches_it(catalog):
+    for item in (7, 8, 9):
+        catalog.write(lambda txn, item=item: txn.touch(item, ("a",)))
+    assert catalog.read(lambda snap: changelog.since(snap, 2, 1)).touched == {8: {("a",)}, 9: {("a",)}}
+    catalog.clock.advance(hours=1)
+    catalog.write(lambda txn: changelog.trim(txn, 4))
+    assert catalog.read(lambda snap: changelog.since(snap, 2, 1)).touched is None
+
+
+def test_a_later_release_upgrades_the_catalog_and_this_one_then_refuses_it(catalog, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(migrations, "STEPS", (*migrations.STEPS, "ALTER TABLE schemas ADD COLUMN note TEXT"))
+        later.setattr(migrations, "FORMAT", migrations.FORMAT + 1)
+        catalog.upgrade()
+        assert catalog.read(lambda snap: snap.db.rows("SELECT note FROM schemas")) == []
+    for action in (catalog.upgrade, lambda: catalog.write(add)):
+        with pytest.raises(CatalogUnavailable, match=r"newer release.*Upgrade clonefs"):
+            action()
+
+
+only_postgres = pytest.mark.parametrize("catalog", ["postgres"], indirect=True)
+
+
+@only_postgres
+def test_a_paused_writer_loses_its_lock_and_then_runs_again(catalog, monkeypatch):
+    monkeypatch.setattr(postgres, "_IDLE_WRITER_SECONDS", 0.3)
+    others = []
+
+    def paused(txn):
+        if not others:
+            with closing(Catalog(catalog.database, Clock())) as other:
+                others.append(other.write(add))
+        return add(txn)
+
+    assert catalog.write(paused)[0] == others[0][0] + 1
+    assert catalog.read(added) == 2
+
+
+def test_a_volume_rides_out_a_restart_of_its_server(tmp_path):
+    with Postgres() as server, clonefs.init(tmp_path, catalog=server.new_database()) as lake:
+        import_files(lake, "db.s.t", {"a": b"apple"})
+        server.stop()
+        with ThreadPoolExecutor() as pool:
+            cloning = pool.submit(lake.clone, "db.s.t", "db.s.clone")
+            time.sleep(0.2)
+            server.start()
+        assert cloning.result().describe().bytes == 5
+        assert lake.fsck().problems == []
+
+
+def test_a_password_is_neither_written_nor_shown(tmp_path, request):
+    url = request.getfixturevalue("postgres").new_database().replace("clonefs@", "clonefs:hunter2@")
+    with clonefs.init(tmp_path / "lake", catalog=url) as lake:
+        import_files(lake, "db.s.t", {"a": b"apple"})
+        assert "hunter2" not in repr(lake.status())
+        assert "hunter2" not in (lake.directory / "clonefs.toml").read_text()
+    with pytest.raises(CatalogUnavailable, match="does not exist") as refused:
+        clonefs.init(tmp_path / "other", catalog=url + "x")
+    assert "hunter2" not in str(refused.value)
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(tmp_path, request):
+    url = request.getfixturevalue("postgres").new_database()
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {url.rpartition('/')[2]}_1 ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(InvalidInput, match="LATIN1"):
+        clonefs.init(tmp_path / "lake", catalog=f"{url}_1")
