@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from io import BytesIO
@@ -29,6 +29,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     # Blocks are cached once, by the reader.
     "enable_external_file_cache": False,
 }
+_UUID = re.compile(r"\bUUID(?=$|[\[,)])")
 #: Holds how much memory DuckDB may take before it spills.
 MEMORY_LIMIT_VARIABLE = "CLONEFS_SQL_MEMORY"
 
@@ -36,11 +37,31 @@ MEMORY_LIMIT_VARIABLE = "CLONEFS_SQL_MEMORY"
 class QueryFailed(InvalidInput):
     """DuckDB could not parse, bind or run a query."""
 
-    def __init__(self, cause: str, *, syntax: bool = False, offset: int | None = None) -> None:
+    def __init__(self, cause: str, offset: int | None = None) -> None:
         super().__init__(cause)
-        self.syntax = syntax
         #: In bytes, from the start of the query.
         self.offset = offset
+
+
+def connect(settings: Mapping[str, str]) -> duckdb.DuckDBPyConnection:
+    db = duckdb.connect(config={**_SETTINGS, **settings})
+    db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false; SET errors_as_json = true")
+    return db
+
+
+def failure(error: BaseException) -> QueryFailed:
+    """What DuckDB or Arrow raised, on one line."""
+    text = str(error)
+    try:
+        details = json.loads(text[text.index('{"') :])
+    except ValueError:
+        details = {}
+    cause = str(details.get("exception_message", text)).split("\n\n")[0]
+    cause = " ".join(re.sub(rf"{_PROTOCOL}://[^\s\"']*", "a data file", cause).split())[:1000].rstrip(".")
+    position = details.get("position")
+    return QueryFailed(
+        cause if cause.endswith(("?", "!")) else f"{cause}.", int(position) if position else None
+    )
 
 
 def identifier(name: str) -> str:
@@ -121,15 +142,13 @@ class Duck:
         self._numbers = count()
         self._files = _Files()
         spill = {"temp_directory": str(self.scratch / "spill")}
-        self.db = self.held.enter_context(duckdb.connect(config=_SETTINGS | spill))
+        self.db = self.held.enter_context(connect(spill))
 
     def __enter__(self) -> Self:
         try:
             self.db.register_filesystem(self._files)
-            self.db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
             if limit := os.environ.get(MEMORY_LIMIT_VARIABLE):
                 self.db.execute(f"SET memory_limit = {literal(limit)}")
-            self.db.execute("SET errors_as_json = true")
         except duckdb.Error as error:
             self.held.close()
             raise InvalidInput(f"${MEMORY_LIMIT_VARIABLE} must be a size such as 2GB.") from error
@@ -146,23 +165,10 @@ class Duck:
     def explained(self, error: BaseException) -> ClonefsError:
         if self.failures:
             return self.failures[0]
-        text = str(error)
-        try:
-            details = json.loads(text[text.index('{"') :])
-        except ValueError:
-            details = {}
-        cause = str(details.get("exception_message", text)).split("\n\n")[0]
-        cause = " ".join(re.sub(rf"{_PROTOCOL}://[^\s\"']*", "a data file", cause).split())[:1000].rstrip(".")
         if isinstance(error, duckdb.OutOfMemoryException):
-            return NoSpace(
-                f"{cause}. Free space in {self.engine.staging}, or raise ${MEMORY_LIMIT_VARIABLE}."
-            )
-        position = details.get("position")
-        return QueryFailed(
-            cause if cause.endswith(("?", "!")) else f"{cause}.",
-            syntax=isinstance(error, duckdb.ParserException),
-            offset=int(position) if position else None,
-        )
+            advice = f"Free space in {self.engine.staging}, or raise ${MEMORY_LIMIT_VARIABLE}."
+            return NoSpace(f"{failure(error)} {advice}")
+        return failure(error)
 
     def new_name(self) -> str:
         """For a table, a view or a scratch file."""
@@ -194,9 +200,13 @@ class Duck:
     def batches(self, query: str, rows: int = 1 << 16) -> pa.RecordBatchReader:
         """Stream a result as Arrow. Any thread may call this."""
         cursor = self.db.cursor()
-        # Lossless, so that a UUID arrives as one at any depth.
-        cursor.execute("SET errors_as_json = true; SET arrow_lossless_conversion = true")
-        return cursor.sql(query).to_arrow_reader(rows)
+        relation = cursor.execute("SET errors_as_json = true").sql(query)
+        # A UUID would come as text, which Arrow cannot turn into one.
+        values = [
+            f"#{n}::{_UUID.sub('BLOB', str(kind))}" if _UUID.search(str(kind)) else f"#{n}"
+            for n, kind in enumerate(relation.types, 1)
+        ]
+        return relation.project(", ".join(values)).to_arrow_reader(rows)
 
 
 def condition(text: str) -> str:

@@ -1,10 +1,12 @@
 """Constraints bind what lands at once, but rows are read outside any transaction."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+from clonefs.catalog import nodes
 from clonefs.catalog.metadata import Metadata
-from clonefs.catalog.transaction import Transaction
+from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import NodeId
 from clonefs.errors import Conflict
 from clonefs.tables.engine import Engine
@@ -31,6 +33,10 @@ class Gate:
             self.waiting.append(question)
 
 
+def _are_sealed(roots: tuple[NodeId | None, ...], snap: Snapshot) -> bool:
+    return all(root is None or nodes.load(snap, root).sealed for root in roots)
+
+
 def land(engine: Engine, seal: Callable[[Transaction], object], work: Callable[[Transaction, Gate], T]) -> T:
     """Run `work` as a command once every tree that it admits is checked. `seal` comes before each try."""
     gate = Gate()
@@ -52,8 +58,10 @@ def land(engine: Engine, seal: Callable[[Transaction], object], work: Callable[[
                 from clonefs.tables import constraints
 
                 for question in gate.waiting:
-                    constraints.require_met(engine, *question)
-                gate.passed += gate.waiting
+                    # A head that was written just after `seal` can still change in place, once checked.
+                    if engine.read(partial(_are_sealed, question[2:])):
+                        constraints.require_met(engine, *question)
+                        gate.passed.append(question)
                 continue
         engine.announce()
         return result

@@ -23,6 +23,7 @@ from clonefs.tables.row_draft import RowDraft
 from clonefs.tables.row_writing import Output
 from clonefs.tables.rows import FILE, ROW, Rows
 
+MOST_THREADS = 8
 _TASK_BYTES = 32 << 20
 _BATCH_BYTES = 64 << 20
 #: Writers' own copies of the schema, which their readers prefer to the file's.
@@ -68,7 +69,7 @@ def apply(rows: Rows, edit: Edit, draft: RowDraft) -> None:
                 _Rewrite(rows, edit, rows.files[number], output).run(changes, counts.get(number, 0), stop)
         output.close()
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
         try:
             list(pool.map(run, _tasks(rows.files, numbers)))
         finally:
@@ -122,10 +123,10 @@ class _Rewrite:
     def __init__(self, rows: Rows, edit: Edit, file: TableFile, output: Output) -> None:
         self._rows, self._edit, self._file, self._output = rows, edit, file, output
         self._what = f"{'/'.join(file.path)} in {rows.name}"
-        self._source = self._open()
+        self._source = self._open("us")
         self._style = row_style.of_types(self._source.metadata, self._what)
-        if self._style.int96 and not self._fits_nanoseconds():
-            self._source = self._open("us")
+        if self._style.int96 and self._needs_nanoseconds():
+            self._source = self._open("ns")
         self._schema = self._new_schema()
 
     def run(self, changes: _Changes, matches: int, stop: Event) -> None:
@@ -147,22 +148,24 @@ class _Rewrite:
             raise Damaged(f"{self._what} does not hold the rows that its footer counts, so nothing changed.")
         self._output.add_file(self._file.path, local if writer else None)
 
-    def _open(self, int96_unit: str | None = None) -> pq.ParquetFile:
+    def _open(self, int96_unit: str) -> pq.ParquetFile:
         stream = pa.PythonFile(self._rows.stream(self._file), mode="r")
         return pq.ParquetFile(
             stream, pre_buffer=False, buffer_size=4 << 20, coerce_int96_timestamp_unit=int96_unit
         )
 
-    def _fits_nanoseconds(self) -> bool:
-        """Arrow reads INT96 as nanoseconds, and silently wraps a date such as 9999-12-31."""
-        coarse, exact = self._open("us"), self._source.schema_arrow
-        names = [field.name for field in coarse.schema_arrow if field.type != exact.field(field.name).type]
+    def _needs_nanoseconds(self) -> bool:
+        """INT96 has nanoseconds and any year. Arrow has one or the other, and silently wraps 9999-12-31."""
+        coarse, fine = self._open("us"), self._open("ns")
+        names = [a.name for a, b in zip(coarse.schema_arrow, fine.schema_arrow, strict=True) if a != b]
+        readings = (file.iter_batches(columns=names, use_threads=False) for file in (coarse, fine))
+        found = False
         try:
-            for batch in coarse.iter_batches(columns=names, use_threads=False):
-                batch.cast(pa.schema(map(exact.field, batch.schema.names)))
+            for micros, nanos in zip(*readings, strict=True):
+                found |= not micros.cast(nanos.schema).equals(nanos)
         except pa.ArrowInvalid:
             return False
-        return True
+        return found
 
     def _new_schema(self) -> pa.Schema:
         """The file's own, with the table's type for each column that is given values."""
@@ -178,7 +181,6 @@ class _Rewrite:
             elif assigned:
                 own = fields[field.name]
                 kind = own.type if recorded.field(field.name).type == field.type else field.type
-                kind = row_style.roomy(kind, self._style, self._rows.types[field.name])
                 fields[field.name] = own.with_type(kind).with_nullable(
                     own.nullable or field.name in self._edit.nulled
                 )

@@ -92,13 +92,6 @@ def require_exact(table: str, field: pa.Field) -> None:
         kinds += [kind.field(number).type for number in range(kind.num_fields)]
 
 
-def roomy(kind: pa.DataType, style: Style, sql_type: str) -> pa.DataType:
-    """INT96 holds any year, though Arrow calls it nanoseconds. DuckDB gives it microseconds, which do too."""
-    if style.int96 and kind == pa.timestamp("ns") and sql_type == "TIMESTAMP":
-        return pa.timestamp("us")
-    return kind
-
-
 def selected(rows: pa.Table, places: pa.Array) -> pa.Table:
     """Arrow's `take`, which by itself cannot handle string and binary views."""
     plain = pa.schema(map(_without_views, rows.schema))

@@ -7,18 +7,21 @@ row numbers, and would filter by Arrow's rules, in which NaN is not greater than
 import io
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clonefs.catalog import objects
+from clonefs.catalog import nodes, objects
+from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import SchemaId
-from clonefs.errors import Refused
+from clonefs.errors import Refused, Superseded
 from clonefs.parquet.schema import load_schema
-from clonefs.tables import columns
+from clonefs.tables import columns, reading
 from clonefs.tables.duck import Duck, Served, Stream, condition, identifier, literal
-from clonefs.tables.reading import OpenTable, TableFile
+from clonefs.tables.names import Name
+from clonefs.tables.reading import OpenTable, State, TableFile
 
 #: In `Rows.numbered`: a row's file, as an index into `Rows.files`, and its place in that file.
 FILE, ROW = "__clonefs_file", "__clonefs_row"
@@ -166,6 +169,27 @@ class Rows:
         else:
             value = name
         return f"CAST({value} AS {self._nominal_types[field.name]}) AS {name}"
+
+
+def open_together(duck: Duck, names: Sequence[Name]) -> list[OpenTable]:
+    """Tables as of one instant, so that a query sees all of a `run` or none. They last as long as `duck`."""
+    engine = duck.engine
+
+    def states(snap: Snapshot) -> list[State]:
+        return [reading.state_of(snap, name) for name in names]
+
+    def sealed(txn: Transaction) -> list[State]:
+        nodes.seal(txn, *(state.root for state in states(txn)))
+        return states(txn)
+
+    for name in names:
+        reading.prepare(engine, name)
+    with engine.lease.looking():
+        found = engine.read(states)
+        if any(state.version is None and state.item.is_dirty for state in found):
+            with suppress(Superseded):
+                found = engine.catalog.write(sealed)
+        return [duck.held.enter_context(OpenTable(engine, state)) for state in found]
 
 
 def sql_types(duck: Duck, schema: pa.Schema) -> dict[str, str]:
