@@ -1,5 +1,6 @@
 """What many tests do with a volume: fill it, read it back, and run the command."""
 
+import errno
 import io
 import json
 import os
@@ -8,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from clonefs.catalog import objects
 from clonefs.tables import namespace, operations, permissions, reading
@@ -47,6 +50,7 @@ def write_orders(directory):
 
 def import_files(lake, name, files, **options):
     with tempfile.TemporaryDirectory() as directory:
+        os.chmod(directory, 0o755)
         return lake.import_(write_files(Path(directory), files), name, **options)
 
 
@@ -117,3 +121,18 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def shell(script, cwd=None, **variables):
+    """Run a script that must succeed, with `$CLONEFS` and these variables, and return what it printed."""
+    environment = os.environ | {"CLONEFS": CLONEFS} | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(["sh", "-ec", script], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
+def fails_with(code):
+    with pytest.raises(OSError) as caught:
+        yield
+    assert errno.errorcode[caught.value.errno] == errno.errorcode[code]

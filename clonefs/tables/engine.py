@@ -84,13 +84,16 @@ class Engine:
     def is_inside_run(self) -> bool:
         return self.config.id in os.environ.get(RUN_VARIABLE, "").split()
 
-    def write(self, work: Callable[[Transaction], T], view: LeaseId = SHARED) -> T:
-        """One transaction, as this process's user."""
+    def require_outside_run(self) -> None:
         if self.is_inside_run:
             raise Refused(
                 "inside `clonefs run` this volume changes only through the files under $CLONEFS_ROOT."
                 " Make this change before or after the run."
             )
+
+    def write(self, work: Callable[[Transaction], T], view: LeaseId = SHARED) -> T:
+        """One transaction, as this process's user."""
+        self.require_outside_run()
         return self.catalog.write(work, self.actor(view))
 
     def command(self, work: Callable[[Transaction], T]) -> T:

@@ -24,7 +24,7 @@ from clonefs.files import workspace
 from clonefs.tables import isolation, mounts, operations, status
 from clonefs.tables.engine import Engine
 from clonefs.tables.operations import Location
-from clonefs_mount import failures, upkeep
+from clonefs_mount import failures, launch, upkeep
 from clonefs_mount.backend import Backend
 from clonefs_mount.browsing import Browser
 from clonefs_mount.control import Control
@@ -46,6 +46,8 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def serve(settings: Settings, on_start: Callable[[Started], None], *, foreground: bool = False) -> None:
     with closing(Engine(Path(settings.volume))) as engine:
+        if not settings.read_only:
+            engine.require_outside_run()
         _start_log(engine, foreground)
         engine.use_cache(
             Path(settings.cache_directory) if settings.cache_directory else None, settings.cache_size
@@ -173,9 +175,7 @@ def main() -> None:
         tell(Started(str(error)))
     finally:
         if settings.private:
-            with suppress(OSError):
-                os.rmdir(settings.point)
-                os.rmdir(os.path.dirname(settings.point))
+            launch.remove_private_point(Path(settings.point))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The one place where our errors become errno."""
+"""What the kernel and the log are told when a handler fails."""
 
 import errno
 import logging
@@ -9,35 +9,14 @@ from typing import Any, ParamSpec, TypeVar
 from pyfuse3 import FUSEError
 
 from clonefs import errors
+from clonefs.tables.errnos import errno_of
 
 log = logging.getLogger("clonefs")
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ERRNO: dict[type, int] = {
-    errors.NameTooLong: errno.ENAMETOOLONG,
-    errors.TooLarge: errno.EFBIG,
-    errors.InvalidInput: errno.EINVAL,
-    errors.NotFound: errno.ENOENT,
-    errors.AlreadyExists: errno.EEXIST,
-    errors.NotEmpty: errno.ENOTEMPTY,
-    errors.NotADirectory: errno.ENOTDIR,
-    errors.IsADirectory: errno.EISDIR,
-    errors.WrongLevel: errno.EXDEV,
-    errors.ReadOnly: errno.EROFS,
-    errors.Superseded: errno.EROFS,
-    errors.Refused: errno.EPERM,
-    errors.NoSpace: errno.ENOSPC,
-    errors.ClonefsError: errno.EIO,
-}
 #: The errno says all there is to say.
 _ORDINARY = {errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR, errno.EISDIR, errno.EXDEV}
-
-
-def errno_of(error: Exception) -> int:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return error.errno
-    return next((_ERRNO[kind] for kind in type(error).__mro__ if kind in _ERRNO), errno.EIO)
 
 
 def answering(handler: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:

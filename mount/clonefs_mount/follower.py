@@ -1,5 +1,6 @@
 """Following the transaction log, so that the inodes and the kernel show what others have changed."""
 
+import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from clonefs_mount.kernel import KernelCaches
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
+_POLLS_PER_SHRINK = 10
 
 
 class _Findings(Struct):
@@ -39,13 +41,21 @@ class Follower:
         self._deferred: set[Inode] = set()
 
     async def keep_following(self) -> None:
-        while True:
+        for poll in itertools.count():
             await trio.sleep(_POLL_SECONDS)
+            if poll % _POLLS_PER_SHRINK == 0:
+                self._shrink_lost_versions()
             try:
                 await self.catch_up()
             except ClonefsError as error:
                 failures.report("following the catalog", error)
                 await trio.sleep(1)
+
+    def _shrink_lost_versions(self) -> None:
+        """Names that the kernel has only cached below a lost `@…` would pin its version for good."""
+        for alias in self._inodes.aliases:
+            if alias.parent is None and alias.inside.children:
+                self._kernel.drop_names(alias, alias.inside.children)
 
     async def read(self, work: Callable[[Snapshot], T]) -> tuple[T, bool]:
         """A query's result, and whether to `catch_up` before showing it, lest half a transaction show."""

@@ -7,8 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Thread
 
@@ -82,6 +84,30 @@ def start(settings: Settings) -> tuple[subprocess.Popen[bytes], Started]:
         daemon.wait()
         raise ClonefsError(started.error)
     return daemon, started
+
+
+@contextmanager
+def private_mount(volume: Path) -> Iterator[tuple[Path, Started]]:
+    """The mount of a `run`. It ends with the block, or with this process."""
+    # Inside a directory that only this user can enter, as root's mount lets in the users that CMD becomes.
+    point = Path(tempfile.mkdtemp(prefix="clonefs-run-")).resolve() / "root"
+    try:
+        point.mkdir()
+        daemon, started = start(Settings(str(volume), str(point), allow_other=not os.geteuid(), private=True))
+        # Leaving closes the daemon's input, which is what it waits for.
+        with daemon:
+            yield point, started
+    finally:
+        remove_private_point(point)
+
+
+def remove_private_point(point: Path) -> None:
+    """By the daemon or by its `run`, whichever outlives the other."""
+    with suppress(OSError, Refused):
+        if mount := _mounted_at(point):
+            _clear(mount)
+        point.rmdir()
+        point.parent.rmdir()
 
 
 def unmount(point: Path) -> None:

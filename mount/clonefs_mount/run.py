@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,7 +24,6 @@ from clonefs.tables import config, isolation, mounts, settings, status
 from clonefs.tables.engine import RUN_VARIABLE, Engine
 from clonefs.tables.reports import Landed
 from clonefs_mount import launch, overlay
-from clonefs_mount.settings import Settings
 
 _PLACEHOLDER = "{root}"
 #: How long the command's last children get to close their files.
@@ -41,20 +39,11 @@ class Outcome(Struct, frozen=True):
 
 def run(engine: Engine, command: Sequence[str], *, message: str, merge: bool, keep: bool) -> Outcome:
     settings.check_text(message, "message")
-    if engine.is_inside_run:
-        raise Refused("this is already inside a `clonefs run` of that volume. Run the command directly.")
     if _PLACEHOLDER not in command[0] and not shutil.which(command[0]):
         raise NotFound(f"there is no command {command[0]!r} to run.")
     launch.require_fuse()
     public = _public_mounts(engine)
-    # Inside a directory that only this user can enter, as root's mount lets in the users that CMD becomes.
-    root = Path(tempfile.mkdtemp(prefix="clonefs-run-")).resolve() / "root"
-    root.mkdir()
-    daemon, started = launch.start(
-        Settings(str(engine.directory), str(root), allow_other=not os.geteuid(), private=True)
-    )
-    # Leaving this closes the daemon's input, which ends it, as our death would.
-    with daemon:
+    with launch.private_mount(engine.directory) as (root, started):
         view = LeaseId(started.view)
         if code := _execute(engine, command, root, public):
             if keep:

@@ -17,8 +17,8 @@ from clonefs.errors import ClonefsError, NotFound
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import KEPT
 from clonefs.tables import operations
+from clonefs.tables.errnos import errno_of
 from clonefs.tables.operations import Location
-from clonefs_mount import failures
 from clonefs_mount.backend import Backend
 from clonefs_mount.inodes import Inode, Inodes
 from clonefs_mount.kernel import KernelCaches
@@ -118,7 +118,7 @@ class Storer:
 
     async def give_up(self, inode: Inode, file: OpenFile, error: Exception, *, keep: bool) -> None:
         """Let the old file stand. Some writers ignore what `close` returns, so the bytes are kept."""
-        code = failures.errno_of(error)
+        code = errno_of(error)
         file.failed = code if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) else errno.EIO
         path, parent, staged, kept = inode.path(), inode.parent, file.staged, None
         self._inodes.detach(inode)
