@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
 from clonefs.cli.output import moment, number, print_fields, print_json, print_table, printable, size
-from clonefs.tables.reports import Listing, Origin
+from clonefs.tables.reports import Diff, Listing, Origin
 from clonefs.tables.times import SECOND, format_duration
 
 _NUMERIC = ("FILES", "SIZE", "ROWS", "VERSION", "TRANSACTION")
@@ -177,14 +177,23 @@ def diff(first: str, second: str, rows: bool, as_json: bool) -> None:
     volume = open_volume(first, second)
     names = fixed_name(volume, first), fixed_name(volume, second)
     found = volume.diff(*names)
-    changed_rows = volume.diff_rows(*names) if rows else None
+    if not rows:
+        print_json(found) if as_json else _print_diff(found)
+        return
+    from clonefs.cli.rows import as_objects, print_rows
+
+    changed_rows = volume.diff_rows(*names)
     if as_json:
         print_json(
-            found
-            if changed_rows is None
-            else to_builtins(found) | {"rows": changed_rows.read_all().to_pylist()}
+            to_builtins(found) | {"rows": [row for batch in changed_rows for row in as_objects(batch)]}
         )
         return
+    _print_diff(found)
+    for batch in changed_rows:
+        print_rows(batch)
+
+
+def _print_diff(found: Diff) -> None:
     marked = [
         (path, mark)
         for mark, paths in zip("+-~", (found.added, found.removed, found.changed), strict=True)
@@ -197,5 +206,3 @@ def diff(first: str, second: str, rows: bool, as_json: bool) -> None:
             printable(f"column {column.name}: {column.before or 'absent'} -> {column.after or 'absent'}")
         )
     click.echo(f"rows: {number(found.rows_before)} -> {number(found.rows_after)}")
-    for batch in changed_rows or ():
-        print_table(batch.schema.names, zip(*(column.to_pylist() for column in batch.columns), strict=True))

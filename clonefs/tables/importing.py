@@ -230,6 +230,8 @@ class _Filler:
         return replace(file, size=found.size, revision=found.revision)
 
     def _is_unchanged(self, file: SourceFile, old: reading.TableFile | None) -> bool:
+        if old and old.stored is None and not file.size:
+            return True
         if old is None or old.stored is None or file.revision is None or self._source.store is None:
             return False
         if foreign := old.stored.foreign:

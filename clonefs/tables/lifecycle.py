@@ -134,6 +134,8 @@ def move(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
     before = retention.of(txn, item)
     if parent.id != item.parent and not item.protected:
         namespace.require_unprotected(txn, item, "move")
+    if item.protected and item.retention is None and retention.of(txn, parent) < before:
+        namespace.require_unprotected(txn, item, "shorten the retention of")
     moved = items.update(txn, item, parent=parent.id, name=name, moved=Move(txn.seq, item.parent, item.name))
     retention.reschedule(txn, moved, before)
     return moved

@@ -79,9 +79,7 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
     for item in moved:
         back = namespace.by_id(txn, item.id)
         if sum(other.dropped is None for other in items.named(txn, back.parent, back.name)) > 1:
-            raise Conflict(
-                f"the name {namespace.full_name(txn, back)} is taken again. Rename that one first."
-            )
+            raise _taken_again(txn, back)
         restored.append(Restored(namespace.full_name(txn, back), "rename", None))
     for item in reversed(new):
         if not item.is_table and item.dropped is None and not items.children(txn, item.id, limit=1):
@@ -94,6 +92,10 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
     if not restored:
         raise NotFound(f"transaction {seq} changed no such table that is still kept. See `clonefs log`.")
     return restored
+
+
+def _taken_again(txn: Transaction, item: Item) -> Conflict:
+    return Conflict(f"the name {namespace.full_name(txn, item)} is taken again. Rename that one first.")
 
 
 def _unmake(txn: Transaction, item: Item) -> Restored:
@@ -119,5 +121,7 @@ def _undrop(txn: Transaction, listed: Item) -> Restored | None:
             raise NotFound(
                 f"{namespace.full_name(txn, item)} was dropped by it, and its retention has passed."
             )
+        if items.child(txn, item.parent, item.name):
+            raise _taken_again(txn, item)
         lifecycle.bring_back(txn, item)
     return Restored(namespace.full_name(txn, item), "undrop", listed.whole_version) if item.is_table else None

@@ -188,7 +188,7 @@ def test_a_copy_that_arrives_wrong_is_made_again_or_refused(lake, orders, make_v
 
 
 @pytest.mark.parametrize("how", ["deep", "to-volume", "foreign"])
-def test_killed_halfway_and_run_again_it_copies_nothing_twice(make_volume, faulty_minio, minio, how):
+def test_killed_halfway_and_run_again_it_copies_nothing_twice(faulty_minio, make_volume, minio, how):
     target = make_volume("far", store="faulty_minio")
     lake = make_volume(store="faulty_minio") if how == "to-volume" else target
     foreign_table(lake, faulty_minio, MANY) if how == "foreign" else import_files(lake, SOURCE, MANY)
@@ -264,7 +264,7 @@ def test_the_source_may_be_dropped_and_collected_during_the_copy(make_volume, mo
     assert len(stored_objects(lake)) == 30
 
 
-def test_an_object_too_large_for_one_request_is_copied_in_parts(make_volume, faulty_minio, monkeypatch):
+def test_an_object_too_large_for_one_request_is_copied_in_parts(faulty_minio, make_volume, monkeypatch):
     monkeypatch.setattr("clonefs.store.s3_multipart.COPY_PART_BYTES", 5 << 20)
     lake, data = make_volume(store="faulty_minio"), os.urandom(11 << 20)
     import_files(lake, SOURCE, {"big": data})
