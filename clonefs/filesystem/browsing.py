@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from clonefs.catalog import objects
 from clonefs.catalog.entry import Entry, Parts
@@ -39,22 +39,40 @@ def in_delta_view(parts: Parts) -> bool:
 
 
 class Browser:
-    """Thread-safe. It caches no answer."""
+    """Thread-safe. Every answer is as the catalog is now."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._views: LRUCache[ItemId, DeltaView] = LRUCache(16)
+        #: Engines ask about each file several times. An answer holds until the next transaction, but for
+        #: a version's expiry, which takes none.
+        self._recent: TTLCache[tuple[int, Parts], tuple[Location, Entry]] = TTLCache(10_000, 2)
         self._lock = Lock()
 
     def entry(self, parts: Parts) -> Entry:
-        self.prepare(parts)
         if in_delta_view(parts):
+            self._prepare(parts)
             return self._delta_entry(parts)
-        return self.engine.read(lambda snap: _existing(snap, parts)[1].entry)
+        return self._find(parts)[1]
+
+    def _find(self, parts: Parts) -> tuple[Location, Entry]:
+        seq = self.engine.read(lambda snap: snap.volume.seq)
+        with self._lock:
+            if known := self._recent.get((seq, parts)):
+                return known
+        self._prepare(parts)
+
+        def look(snap: Snapshot) -> tuple[Location, Entry]:
+            location, found = _existing(snap, parts)
+            with self._lock:
+                self._recent[snap.volume.seq, parts] = location, found.entry
+            return location, found.entry
+
+        return self.engine.read(look)
 
     def below(self, parts: Parts, depth: int | None) -> list[tuple[Parts, Entry]]:
         """The path itself, then what lies up to `depth` levels below it. A head is read at one instant."""
-        self.prepare(parts)
+        self._prepare(parts)
         if in_delta_view(parts):
             view = self._view(parts)[1]
 
@@ -71,9 +89,12 @@ class Browser:
                 directory = locations.pop(path)
                 listed = operations.listing(snap, directory)
                 for child in listed:
+                    name = child.entry.name
+                    below = Location(child.item) if child.item else directory.child(name)
                     if child.entry.is_directory:
-                        below = Location(child.item) if child.item else directory.child(child.entry.name)
-                        locations[(*path, child.entry.name)] = below
+                        locations[(*path, name)] = below
+                    with self._lock:
+                        self._recent[snap.volume.seq, (*path, name)] = below, child.entry
                 return [child.entry for child in listed]
 
             return list(_descend(parts, found.entry, depth, children))
@@ -83,25 +104,19 @@ class Browser:
     def open(self, parts: Parts, keep_alive: object) -> ObjectFile | bytes:
         """The bytes themselves, if they lie in no object."""
         engine = self.engine
-        self.prepare(parts)
-
-        def find(snap: Snapshot) -> tuple[Location, Entry, StoredObject | None]:
-            location, found = _existing(snap, parts)
-            return location, found.entry, _stored(snap, found.entry)
-
         with engine.lease.looking():
             if in_delta_view(parts):
-                (table, view), entry = self._view(parts), self._delta_entry(parts)
+                entry, (table, view) = self.entry(parts), self._view(parts)
                 if entry.is_file and entry.object is None:
                     return view.generated(parts[TABLE_DEPTH:])
                 # The view puts one directory before each file's path in its table.
                 location = Location(table, parts[TABLE_DEPTH + 1 :])
-                stored = engine.read(lambda snap: _stored(snap, entry))
             else:
-                location, entry, stored = engine.read(find)
+                location, entry = self._find(parts)
             require_file(parts, entry)
-            if stored is None:
+            if (object_id := entry.object) is None:
                 return b""
+            stored = engine.read(lambda snap: objects.load(snap, [object_id]))[object_id]
             pin = _Pin(engine, stored, keep_alive)
 
         def following(after: Parts, count: int) -> list[tuple[Parts, StoredObject]]:
@@ -113,7 +128,7 @@ class Browser:
         source = engine.open_object(stored, Place(scan, location.path, following))
         return ObjectFile(source, entry.size, pin)
 
-    def prepare(self, parts: Parts) -> None:
+    def _prepare(self, parts: Parts) -> None:
         """Before reading the past: what the `@…` means is a version, and its record is in the store."""
         if len(parts) < TABLE_DEPTH or "@" not in (name := parts[TABLE_DEPTH - 1]):
             return
@@ -160,10 +175,6 @@ def _existing(snap: Snapshot, parts: Parts) -> tuple[Location, operations.Found]
     except InvalidInput as error:
         # A name that nothing could have is not there.
         raise NotFound(str(error)) from error
-
-
-def _stored(snap: Snapshot, entry: Entry) -> StoredObject | None:
-    return objects.load(snap, [entry.object])[entry.object] if entry.object else None
 
 
 def _descend(

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -13,9 +14,10 @@ from clonefs.tables.object_file import ObjectFile
 from clonefs.tables.unmounted import PendingFile, Writer
 
 if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer, WriteableBuffer
+    from _typeshed import ReadableBuffer
 
-_READ_BUFFER = 64 << 10
+_READ_BUFFER = 16 << 10
+_LINE_GUESS = 1 << 10
 _WRITE_BUFFER = 1 << 20
 
 
@@ -27,12 +29,21 @@ def as_os_errors() -> Iterator[None]:
         raise OSError(errno_of(error), str(error)) from error
 
 
-class _Source(io.RawIOBase):
-    """An `ObjectFile` that raises OSError."""
+class ReadFile(io.BufferedIOBase):
+    """It keeps its bytes through any overwrite, drop or collection.
 
-    def __init__(self, file: ObjectFile) -> None:
-        self.file = file
-        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+    DuckDB's threads each `seek` and then `read` one file, with no lock, and would get each other's bytes.
+    So a read starts where its own thread has just sought, whatever an engine's other threads did since.
+    """
+
+    mode = "rb"
+
+    def __init__(self, file: ObjectFile, path: str) -> None:
+        self.path, self.size = path, file.size
+        self._file = file
+        #: By thread, with `None` for all of Python's own, which share a position as on any file.
+        self._sought: dict[int | None, int] = {}
+        self._buffer = 0, b""
 
     def readable(self) -> bool:
         return True
@@ -40,36 +51,52 @@ class _Source(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        with as_os_errors():
-            return self.file.readinto(buffer)
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = self._sought[_native_thread()] = self._file.seek(offset, whence)
+        return position
 
-    def readall(self) -> bytes:
-        with as_os_errors():
-            return self.file.readall()
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def read_buffer(self, size: int | None = -1) -> bytes | memoryview:
+        """`read` without a copy, under the name that pyarrow looks for."""
+        if (start := self._sought.pop(_native_thread(), None)) is None:
+            # This read goes on from another, so the file is being read in order.
+            self._sought.clear()
+            start = self.tell()
+        data = self._bytes_at(start, self.size if size is None or size < 0 else size)
+        self._file.seek(start + len(data))
+        return data
+
+    def read(self, size: int | None = -1) -> bytes:
+        return bytes(self.read_buffer(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(_READ_BUFFER if size < 0 else size)
+
+    def peek(self, size: int = 0) -> bytes:
+        """`readline` looks for its end with this."""
+        return bytes(self._bytes_at(self.tell(), max(size, _LINE_GUESS)))
 
     def close(self) -> None:
         super().close()
-        self.file.close()
+        self._buffer = 0, b""
+        self._file.close()
 
-
-class ReadFile(io.BufferedReader):
-    """It keeps its bytes through any overwrite, drop or collection."""
-
-    mode = "rb"
-
-    def __init__(self, file: ObjectFile, path: str) -> None:
-        super().__init__(_Source(file), _READ_BUFFER)
-        self.path, self.size = path, file.size
-        self._file = file
-
-    def read_buffer(self, size: int = -1) -> bytes | memoryview:
-        """`read` without a copy, under the name that pyarrow looks for."""
-        start = self.tell()
+    def _bytes_at(self, start: int, size: int) -> bytes | memoryview:
+        origin, buffered = self._buffer
+        if buffered and origin <= start and min(start + size, self.size) <= origin + len(buffered):
+            return buffered[start - origin : start - origin + size]
         with as_os_errors():
-            data = self._file.read_at(start, self.size if size < 0 else size)
-        self.seek(start + len(data))
-        return data
+            if size >= _READ_BUFFER:
+                return self._file.read_at(start, size)
+            self._buffer = start, (buffered := bytes(self._file.read_at(start, _READ_BUFFER)))
+        return buffered[:size]
+
+
+def _native_thread() -> int | None:
+    thread = threading.current_thread()
+    return thread.ident if isinstance(thread, threading._DummyThread) else None
 
 
 class MemoryFile(io.BytesIO):

@@ -15,6 +15,10 @@ from clonefs.parquet.schema import load_schema
 from clonefs.tables import arrow_files, columns
 from clonefs.tables.reading import OpenTable, TableFile
 
+# In nanoseconds, Spark's INT96 timestamps would wrap around after the year 2262. The planner reads ahead,
+# and Arrow's own buffering would hold each file's columns in memory until its scan ends.
+_FORMAT = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us", pre_buffer=False)
+
 
 def of_table(opened: OpenTable, keep_alive: object = None) -> ds.Dataset:
     """Every row. Whatever is derived from the dataset holds `opened` and `keep_alive`."""
@@ -82,8 +86,7 @@ def _dataset(
     return ds.FileSystemDataset.from_paths(
         ["/".join(path) for path, _ in files],
         schema=fields,
-        # In nanoseconds, the INT96 timestamps of Spark would wrap around after the year 2262.
-        format=ds.ParquetFileFormat(coerce_int96_timestamp_unit="us"),
+        format=_FORMAT,
         filesystem=arrow_files.filesystem(opened, keep_alive),
         partitions=[guarantees[path[:-1], entry.schema] for path, entry in files],
     )

@@ -91,10 +91,11 @@ class Writer:
     def begin_file(self, parts: Parts, *, append: bool = False, exclusive: bool = False) -> PendingFile:
         """Whatever would refuse the file at its close refuses it now."""
         engine = self._engine
+        engine.require_outside_run()
         paths.require_file_path(parts)
 
         def look(snap: Snapshot) -> tuple[Location, StoredObject | None] | None:
-            if (table := namespace.search(snap, parts[:TABLE_DEPTH])) is None or engine.is_inside_run:
+            if (table := namespace.search(snap, parts[:TABLE_DEPTH])) is None:
                 return None
             operations.writable_table(snap, location := Location(table.id, parts[TABLE_DEPTH:]))
             old = operations.describe(snap, location)

@@ -1,17 +1,21 @@
 import errno
 import pickle
 import shutil
+import time
 
 import duckdb
 import fsspec
+import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from delta_views import view_of, written_out
+from delta_views import parquet_of, view_of, written_out
 from lakes import eventually, files_under, import_files, parquet, put, stored_objects
 
 from clonefs.errors import CatalogUnavailable
+from clonefs.filesystem.files import ReadFile
 from clonefs.tables import operations
 
 ORDERS = "prod/silver/orders"
@@ -143,3 +147,18 @@ def test_a_pickled_file_system_finds_its_volume_from_any_directory(lake, orders,
     monkeypatch.chdir("/")
     assert pickle.loads(sent) == fs
     assert pickle.loads(sent).cat(FIRST) == fs.cat(FIRST)
+
+
+def test_duckdb_s_threads_get_their_own_bytes_from_one_slow_file(lake, fs, monkeypatch):
+    numbers = pa.table({name: np.random.default_rng(0).permutation(500_000) for name in "abc"})
+    import_files(lake, "db.s.t", {"a.parquet": parquet_of(numbers, row_group_size=50_000)})
+    get = lake.engine.store.get
+    monkeypatch.setattr(lake.engine.store, "get", lambda *args: time.sleep(0.005) or get(*args))
+    seek = ReadFile.seek
+    monkeypatch.setattr(ReadFile, "seek", lambda *args: (seek(*args), time.sleep(0.005))[0])
+    connection = duckdb.connect(config={"threads": 4})
+    connection.register_filesystem(fs)
+    total = sum(range(500_000))
+    assert connection.sql("select sum(a), sum(c) from 'clonefs://db/s/t/a.parquet'").fetchall() == [
+        (total, total)
+    ]
