@@ -24,6 +24,7 @@ class Fault(Enum):
     ERROR_INSIDE_200 = (200, "InternalError")
 
     HANG = "no reply, ever"
+    LATE = "the reply comes after a second"
     CUT = "the connection ends before the server sees the request"
     LOST_REPLY = "the connection ends after the server has acted"
     SHORT_BODY = "the connection ends halfway through the reply"
@@ -153,6 +154,8 @@ class Relay(BaseHTTPRequestHandler):
         if fault is Fault.LOST_REPLY:
             self.cut()
             return
+        if fault is Fault.LATE:
+            self.server.closing.wait(1)
         if fault is Fault.FLIPPED_BYTE:
             data = data[:-1] + bytes([data[-1] ^ 1])
         kept = {name.lower(): value for name, value in response.getheaders()}

@@ -1,16 +1,17 @@
-"""A cap on the memory that all uploads of this process hold at once."""
+"""Caps on the bytes that this process has under way at once."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 UPLOAD_BUFFER_BYTES = 128 << 20
+SERVER_COPY_BYTES = 2 << 30
 UNCOUNTED_BYTES = 256 << 10
 
 
 class Buffers:
     def __init__(self, total: int) -> None:
-        self._free = total
+        self._total = self._free = total
         self._freed = threading.Condition()
         # Only the head of the queue waits for room, so small uploads cannot starve a large one.
         self._queue = threading.Lock()
@@ -20,6 +21,7 @@ class Buffers:
         if size <= UNCOUNTED_BYTES:
             yield
             return
+        size = min(size, self._total)
         with self._queue, self._freed:
             self._freed.wait_for(lambda: self._free >= size)
             self._free -= size
@@ -31,4 +33,7 @@ class Buffers:
                 self._freed.notify()
 
 
+#: The memory that uploads hold.
 upload_buffers = Buffers(UPLOAD_BUFFER_BYTES)
+#: What a server is asked to copy. More at once only makes each copy slower.
+server_copies = Buffers(SERVER_COPY_BYTES)

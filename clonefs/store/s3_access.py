@@ -3,6 +3,8 @@
 import os
 import re
 import threading
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 STALL_SECONDS = 15.0
 """A connection that is silent for this long has failed."""
+COPY_SECONDS = 300.0
+"""The same while the server copies, as it may say nothing until it is done."""
 
 CONNECTIONS = 64
 DEFAULT_REGION = "us-east-1"
@@ -49,6 +53,8 @@ class Session(Struct, frozen=True):
     credentials: "Credentials"
     bucket_url: str
     ca_bundle: str | None
+    #: Gives a client that waits `COPY_SECONDS`.
+    copying_client: "Callable[[], S3Client]"
 
 
 class Access:
@@ -122,7 +128,14 @@ class Access:
         # Only presigned URLs use Amazon's global host, which redirects for a new bucket.
         bucket_url = re.sub(r"(?<=[./])s3(?=\.amazonaws\.com)", f"s3.{region}", bucket_url)
         ca_bundle = settings.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-        session = Session(client, credentials, bucket_url, ca_bundle)
+
+        @cache
+        def copying_client() -> "S3Client":
+            patient = config.merge(Config(read_timeout=COPY_SECONDS))
+            with self._lock:
+                return chain.client("s3", region, endpoint_url=self.endpoint, config=patient)
+
+        session = Session(client, credentials, bucket_url, ca_bundle, copying_client)
 
         def follow_bucket(response_dict: dict[str, dict[str, str]] | None, **_: object) -> None:
             # botocore follows a redirect by itself; the route has to learn of it too.

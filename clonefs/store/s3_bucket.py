@@ -12,6 +12,7 @@ from botocore.exceptions import ClientError
 
 from clonefs.errors import Damaged, KeyMissing, KeyTaken, Refused, StoreError
 from clonefs.store import s3_multipart
+from clonefs.store.buffers import server_copies
 from clonefs.store.interface import Listed, Revision
 from clonefs.store.s3_access import Access
 from clonefs.store.s3_multipart import Multipart
@@ -97,7 +98,8 @@ class Bucket:
                 # The source's tags could put the copy under a lifecycle rule that deletes it.
                 target = self._where(key)
                 target.update(MetadataDirective="REPLACE", TaggingDirective="REPLACE")
-                self._requests.send(action, lambda s3: s3.copy_object(**target, **source))
+                with server_copies.reserve(size):
+                    self._requests.send(action, lambda s3: s3.copy_object(**target, **source), copies=True)
 
     def delete(self, keys: Sequence[str]) -> dict[str, str]:
         batches = [keys[at : at + KEYS_PER_REQUEST] for at in range(0, len(keys), KEYS_PER_REQUEST)]

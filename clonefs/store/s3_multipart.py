@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from botocore.exceptions import ClientError
 
 from clonefs.errors import StoreError
-from clonefs.store.buffers import upload_buffers
+from clonefs.store.buffers import server_copies, upload_buffers
 from clonefs.store.s3_parts import BLOCK_BYTES, PartReader, ReadRange, cut_into_parts
 from clonefs.store.s3_requests import Requests, code_of
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 PARTS_AT_ONCE = 8
-# Small enough that a server copies one before its silence counts as a failure.
 COPY_PART_BYTES = 128 << 20
 MARK = "clonefs-upload"
 
@@ -46,10 +45,13 @@ class Multipart:
     def copy(self, source: dict[str, Any], size: int) -> None:
         def send_part(target: dict[str, Any], part: range) -> str:
             span = f"bytes={part.start}-{part.stop - 1}"
-            reply = self._send(lambda s3: s3.upload_part_copy(**target, **source, CopySourceRange=span))
+            with server_copies.reserve(len(part)):
+                reply = self._send(
+                    lambda s3: s3.upload_part_copy(**target, **source, CopySourceRange=span), copies=True
+                )
             return reply["CopyPartResult"]["ETag"]
 
-        self._upload(cut_into_parts(size, COPY_PART_BYTES), send_part)
+        self._upload(cut_into_parts(size, COPY_PART_BYTES), send_part, copies=True)
 
     def abort_all(self, *, once: bool = False) -> None:
         def request(s3: "S3Client") -> None:
@@ -63,7 +65,7 @@ class Multipart:
 
         self._send(request, once=once)
 
-    def _upload(self, parts: list[range], send_part: SendPart) -> None:
+    def _upload(self, parts: list[range], send_part: SendPart, *, copies: bool = False) -> None:
         where: dict[str, Any] = {"Bucket": self._bucket, "Key": self._key}
         mark = os.urandom(16).hex()
         begun = self._send(lambda s3: s3.create_multipart_upload(**where, Metadata={MARK: mark}))
@@ -83,7 +85,7 @@ class Multipart:
         try:
             with ThreadPoolExecutor(PARTS_AT_ONCE, "s3-part") as pool:
                 sent = list(pool.map(send_numbered, range(1, len(parts) + 1), parts))
-            self._send(complete)
+            self._send(complete, copies=copies)
         finally:
             # Besides this upload if it failed: those begun by an earlier try, or by a request whose reply
             # was lost. Parts are billed until they are aborted.

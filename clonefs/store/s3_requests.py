@@ -55,7 +55,9 @@ class Requests:
         self._worked_before = worked_before
         self._has_worked = False
 
-    def send(self, action: str, request: Callable[["S3Client"], Reply], *, once: bool = False) -> Reply:
+    def send(
+        self, action: str, request: Callable[["S3Client"], Reply], *, once: bool = False, copies: bool = False
+    ) -> Reply:
         """Call `request` until it succeeds. `action` completes "Cannot …" in the error if it never does."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
@@ -64,17 +66,17 @@ class Requests:
             reraise=True,
         )
         try:
-            return retrying(lambda: self._attempt(request))
+            return retrying(lambda: self._attempt(request, copies))
         # botocore raises ValueError for an endpoint that it cannot use.
         except (boto.BotoCoreError, boto.ClientError, urllib3.exceptions.HTTPError, ValueError) as error:
             if isinstance(error, ClonefsError):
                 raise
             raise StoreError(" ".join(f"Cannot {action}: {self._explain(error)}".split())) from error
 
-    def _attempt(self, request: Callable[["S3Client"], Reply]) -> Reply:
+    def _attempt(self, request: Callable[["S3Client"], Reply], copies: bool) -> Reply:
         session = self._access.session()
         try:
-            reply = request(session.client)
+            reply = request(session.copying_client() if copies else session.client)
         except boto.ClientError as error:
             if code_of(error) in CREDENTIAL_CODES:
                 self._access.forget(session)

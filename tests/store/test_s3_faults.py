@@ -52,6 +52,14 @@ def test_a_read_rides_out(faulty_minio, store, fault, monkeypatch):
     assert faulty_minio.faults_met == [fault] * 2
 
 
+def test_a_server_may_be_silent_for_longer_while_it_copies(faulty_minio, store, monkeypatch):
+    monkeypatch.setattr(s3_access, "STALL_SECONDS", 0.5)
+    faulty_minio.inject(Fault.LATE, 2, "PUT")
+    open_store(store.url, faulty_minio.endpoint).copy(store, "key", "copy", 10)
+    assert faulty_minio.faults_met == [Fault.LATE]
+    assert store.get("copy") == b"0123456789"
+
+
 def test_a_conflict_on_create_is_not_a_taken_key(faulty_minio, store):
     faulty_minio.inject(Fault.CONFLICT, times=3)
     store.create("new", b"x")
