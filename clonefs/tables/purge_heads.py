@@ -1,10 +1,13 @@
 """The heads that `purge --where` gives live tables: what they hold now, without the rows."""
 
+from collections import defaultdict
+
 from msgspec.structs import replace
 
-from clonefs.catalog import btree, items
+from clonefs.catalog import btree, items, tree
+from clonefs.catalog.entry import Attributes, Entry, Parts
 from clonefs.catalog.transaction import Transaction
-from clonefs.catalog.values import ItemId, NodeId
+from clonefs.catalog.values import ItemId, NodeId, ObjectId
 from clonefs.tables import definitions, history, merge, namespace, reading, rewriting
 from clonefs.tables.draft import Drafts
 from clonefs.tables.purge_plan import Ending
@@ -14,9 +17,12 @@ from clonefs.tables.row_draft import RowDraft
 
 class NewHeads:
     def __init__(self, search: RowSearch, drafts: Drafts, endings: list[Ending]) -> None:
-        """Rewrites the files. Tables that share a head go on sharing one."""
+        """Rewrites the files, each once. Tables that share a file or a head go on sharing it."""
         self._search, self._drafts, self._engine = search, drafts, search.duck.engine
         self._rewritten: dict[ItemId, RowDraft] = {}
+        #: By declared schema, what has become of the object at a path: `None` if it had no other rows.
+        self._done: defaultdict[bytes | None, dict[tuple[Parts, ObjectId | None], Entry | None]]
+        self._done = defaultdict(dict)
         by_head: dict[tuple[NodeId | None, bytes | None], RowDraft] = {}
         for ending in endings:
             if ending.files:
@@ -24,15 +30,35 @@ class NewHeads:
                 by_head[key] = self._rewritten[ending.item.id] = by_head.get(key) or self._rewrite(ending)
 
     def _rewrite(self, ending: Ending) -> RowDraft:
-        draft = RowDraft(self._engine, self._drafts, ending.versions[-1].root, ending.item.attributes)
-        draft.store({path: None for path, entry, _ in ending.files if entry.is_directory})
-        entries = [(path, entry) for path, entry, _ in ending.files if entry.is_file]
-        files = self._engine.read(lambda snap: list(reading.with_objects(snap, iter(entries))))
-        if files:
+        done = self._done[ending.item.metadata.declared_schema]
+        new = [(path, old) for path, old, _ in ending.files if old.is_file and (path, old.object) not in done]
+        reused: dict[Parts, Entry | None] = {}
+        removed: list[Parts] = []
+        for path, old, _ in ending.files:
+            if entry := done.get((path, old.object)):
+                mtime = max(entry.attributes.mtime, old.attributes.mtime + 1000)
+                reused[path] = replace(entry, attributes=replace(old.attributes, mtime=mtime, ctime=mtime))
+                removed.append((*path[:-1], f".{path[-1]}.crc"))
+            elif old.is_directory or (path, old.object) in done:
+                removed.append(path)
+        start = self._with_entries(ending.versions[-1].root, reused)
+        draft = RowDraft(self._engine, self._drafts, start, ending.item.attributes)
+        draft.store(dict.fromkeys(removed))
+        if files := self._engine.read(lambda snap: list(reading.with_objects(snap, iter(new)))):
             rewriting.delete_where(self._search.rows(ending.item.id, files), self._search.predicate, draft)
         else:
             draft.finish()
+        with self._engine.catalog.snapshot() as snap:
+            root = draft.root(snap)
+            done.update(((path, old.object), tree.lookup(snap, root, path)) for path, old in new)
         return draft
+
+    def _with_entries(self, root: NodeId | None, entries: dict[Parts, Entry | None]) -> NodeId | None:
+        if not entries:
+            return root
+        [draft] = self._drafts.start(root)
+        self._drafts.write(lambda txn: self._drafts.edit(txn, draft, entries, Attributes()))
+        return self._engine.read(lambda snap: self._drafts.root(snap, draft))
 
     def land(self, txn: Transaction, endings: list[Ending]) -> None:
         """Give a new version to each live table whose newest, or newest whole one, is about to end."""

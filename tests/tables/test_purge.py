@@ -11,16 +11,18 @@ from lakes import (
     command,
     command_json,
     contents,
+    eventually,
     files_under,
     import_files,
     put,
     remove,
     stored_objects,
+    write_files,
 )
 
 import clonefs
 from clonefs.errors import InvalidInput, NotFound, Refused
-from clonefs.tables import isolation
+from clonefs.tables import isolation, rewriting
 
 ORDERS = "prod.silver.orders"
 MARKER = "zz-forget-me-7f3a"
@@ -389,3 +391,32 @@ def test_the_command_shows_its_plan_and_acts_only_on_a_yes(lake):
     command(lake, "purge", ORDERS, status=2)
     assert command_json(lake, "purge", ORDERS, "--where", WHERE, input="y\n")["versions_ended"] == 9
     assert traces(lake) == set()
+
+
+def test_a_mount_loses_the_rows_at_once_and_its_open_files_are_listed(s3_lake, mount_volume, tmp_path):
+    cache = tmp_path / "elsewhere"
+    table = mount_volume(s3_lake, "--cache-dir", cache).path / "prod/silver/orders"
+    write_files(table, {"a": orders_of(42, 1)})
+    (table.parent / "just_made").mkdir()
+    s3_lake.clone("prod", "dev")
+    with (table / "a").open("rb") as reader, (table / "b").open("wb"):
+        assert MARKER.encode() in reader.read()
+        assert kinds(s3_lake.purge(ORDERS, where=WHERE)) == ["open", "unchecked"]
+        assert pq.read_table(table / "a")["customer"].to_pylist() == [1]
+    assert eventually(lambda: not s3_lake.purge("prod", where=WHERE).survivors)
+    assert traces(s3_lake, cache) == set()
+    assert ids(s3_lake, "dev.silver.orders") == [1]
+
+
+def test_a_file_that_changed_clones_share_is_rewritten_once_and_stays_shared(lake, monkeypatch):
+    stale = {"d=1/.a.crc": b"crc", "_metadata": orders_of(42)}
+    import_files(lake, ORDERS, {"d=1/a": orders_of(42, 1), "d=2/all": orders_of(42, start=5)} | stale)
+    for number in range(3):
+        put(lake, lake.clone(ORDERS, f"dev.s.c{number}").name, "own", orders_of(2, start=10 + number))
+    rewritten, delete_where = [], rewriting.delete_where
+    monkeypatch.setattr(rewriting, "delete_where", lambda *args: rewritten.append(delete_where(*args)))
+    lake.purge(ORDERS, where=WHERE)
+    assert (rewritten, traces(lake), len(stored_objects(lake))) == ([2], set(), 4)
+    for number in range(3):
+        assert ids(lake, f"dev.s.c{number}") == [1, 10 + number]
+        assert contents(lake, f"dev.s.c{number}").keys() == {"d=1/a", "own"}
