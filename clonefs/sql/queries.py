@@ -170,7 +170,8 @@ class Query:
         for index, piece in enumerate(self._pieces if bare else ()):
             if not isinstance(piece, Token) or not piece.is_name or index in inside:
                 continue
-            if self._cursor_at(index).peek(1).key != "." or (index and self._texts[index - 1].strip() == "."):
+            before = self._pieces[index - 1] if index else None
+            if isinstance(before, Token) and before.key == ".":
                 continue
             tokens = self._cursor_at(index).tokens
             for length in (5, 3, 1):
@@ -200,7 +201,7 @@ class Bound(Struct, frozen=True):
 
     def fetch(self, prefix: str) -> pa.Table:
         with self.query._placing(self.texts, self.duck.explained, len(prefix)):
-            return self.duck.db.sql(prefix + "".join(self.texts)).to_arrow_table()
+            return self._relation(prefix).to_arrow_table()
 
     def run(self, prefix: str = "", slots: Mapping[str, str] = {}) -> None:
         texts = [
@@ -212,8 +213,17 @@ class Bound(Struct, frozen=True):
 
     def columns(self) -> list[tuple[str, duckdb.sqltypes.DuckDBPyType]]:
         with self.query._placing(self.texts, self.duck.explained):
-            relation = self.duck.db.sql("".join(self.texts))
+            relation = self._relation("")
             return list(zip(relation.columns, relation.types, strict=True))
+
+    def _relation(self, prefix: str) -> duckdb.DuckDBPyRelation:
+        text = prefix + "".join(self.texts)
+        try:
+            return self.duck.db.sql(text)
+        except (duckdb.BinderException, duckdb.CatalogException):
+            # The same error again, this time with its offset.
+            self.duck.db.execute(text)
+            raise
 
 
 def read(cursor: Cursor) -> list[Token]:

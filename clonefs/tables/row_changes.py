@@ -274,7 +274,9 @@ def _write(
     order = f" ORDER BY {', '.join(map(identifier, keys))}, rowid" if keys else ""
     output = row_writing.Output(duck, draft)
     for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged}{order}"):
-        typed = [row_style.converted(batch[number], field.type) for number, field in enumerate(schema)]
+        typed = [
+            row_style.converted(*pair) for pair in zip(pa.table(batch).columns, schema.types, strict=False)
+        ]
         output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)
     output.close()
 

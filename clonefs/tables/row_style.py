@@ -69,12 +69,12 @@ def with_encodings(style: Style, metadata: pq.FileMetaData) -> Style:
     return Style(style.int96, style.integer_decimals, style.utc_times, _CODECS.get(codec, codec), plain)
 
 
-def converted(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+def converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     """What DuckDB computed, as the column's own type. A time is cut to the column's unit."""
     if values.type == kind:
         return values
     if values.null_count == len(values):
-        return pa.nulls(len(values), kind)
+        return pa.chunked_array([pa.nulls(len(values), kind)])
     if pa.types.is_dictionary(kind):
         values = converted(values, kind.value_type).dictionary_encode()
     return values.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
