@@ -21,7 +21,7 @@ def data(seed, size=300_000):
 
 
 @pytest.fixture
-def lake(make_volume, faulty_minio):
+def lake(faulty_minio, make_volume):
     yield make_volume(store="faulty_minio")
     faulty_minio.heal()
 
@@ -46,7 +46,7 @@ def one_file(mount, table):
 def test_passing_faults_are_ridden_out(lake, faulty_minio, mount_volume, impatient):
     reading = [Fault.SLOW_DOWN, Fault.CUT, Fault.SHORT_BODY, Fault.FLIPPED_BYTE, Fault.HANG]
     writing = [Fault.SLOW_DOWN, Fault.CUT, Fault.LOST_REPLY, Fault.HANG]
-    for fault in reading:
+    for fault in {*reading, *writing}:
         import_files(lake, f"db.s.{fault.name}", {"file": data(fault.name)})
     mount = mount_volume(lake, env=impatient)
     for fault in reading:
@@ -103,6 +103,7 @@ def test_a_read_from_a_silent_store_can_be_interrupted(lake, faulty_minio, mount
         eventually(lambda: faulty_minio.faults_met)
         reader.terminate()
         assert reader.wait(10) == -signal.SIGTERM
+    mount.kill()
 
 
 def test_a_flipped_byte_in_the_cache_or_the_store_is_never_returned(make_volume, minio, mount_volume):

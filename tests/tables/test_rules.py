@@ -48,6 +48,15 @@ def recovered(lake, tmp_path):
     return clonefs.open(tmp_path / "recovered")
 
 
+def collect_beside(lake, other):
+    """Collect as far as `other` allows, however often it reports. Says how many objects went."""
+    deleted = 0
+    for _ in range(2):
+        other.volume.engine.lease.renew()
+        deleted += lake.gc().objects_deleted
+    return deleted
+
+
 def capture_without_waiting(volume):
     """Make a version as a mount does, whose record is only queued."""
     volume.engine.write(lambda txn: history.capture(txn, namespace.find(txn, tuple(TABLE.split(".")))))
@@ -207,15 +216,12 @@ def test_what_a_lookup_has_found_stays_until_it_is_pinned(lake, other):
         found = object_at(other.volume, "a")
         put(lake, TABLE, "a", b"apricot")
         lake.commit(TABLE)
-        lease.renew()
-        assert lake.gc().objects_deleted == 0
+        assert collect_beside(lake, other) == 0
         lease.pin(found.id)
-    lease.renew()
-    assert lake.gc().objects_deleted == 0
+    assert collect_beside(lake, other) == 0
     assert other.volume.engine.open_object(found).read(0, 99) == b"apple"
     lease.unpin(found.id)
-    lease.renew()
-    assert lake.gc().objects_deleted == 1
+    assert collect_beside(lake, other) == 1
 
 
 def test_an_object_that_no_version_held_also_waits_for_every_lease(lake, other):
@@ -223,8 +229,7 @@ def test_an_object_that_no_version_held_also_waits_for_every_lease(lake, other):
     with other.volume.engine.lease.looking():
         found = object_at(other.volume, "c")
         put(lake, TABLE, "c", b"coconut")
-        other.volume.engine.lease.renew()
-        lake.gc()
+        collect_beside(lake, other)
         assert other.volume.engine.open_object(found).read(0, 99) == b"cherry"
 
 
@@ -359,8 +364,7 @@ def test_recovery_keeps_what_no_version_held_for_one_retention_period(make_volum
 def test_an_open_table_keeps_its_files_through_a_drop_and_a_collection(lake, other):
     with reading.open_table(other.volume.engine, lake.resolve(TABLE)) as table:
         lake.drop(TABLE)
-        other.volume.engine.lease.renew()
-        lake.gc()
+        collect_beside(lake, other)
         files = [file for file in table.walk() if file.stored]
         assert [bytes(table.open(file.path, file.stored).read(0, 99)) for file in files] == [
             b"apple",
