@@ -43,6 +43,10 @@ def _base_of(txn: Transaction, clone: Item) -> Item:
     return base
 
 
+def _name_then(link: Base) -> str:
+    return link.name.split(".", 2)[-1]
+
+
 class _Publication:
     def __init__(self, txn: Transaction, checks: Gate, merging: bool, message: str) -> None:
         self._txn, self._checks = txn, checks
@@ -64,9 +68,9 @@ class _Publication:
             gone = linked[child.id] if child.dropped is not None else None
             if gone and gone.dropped is None and gone.id not in still_cloned:
                 self._drop(child, gone, replaced=child.name in live_names)
-        for child in children:
-            if child.dropped is not None:
-                continue
+        live = [child for child in children if child.dropped is None]
+        self._rename([(child, found) for child in live if (found := linked[child.id])], base)
+        for child in (namespace.by_id(txn, child.id) for child in live):
             counterpart = linked[child.id]
             if counterpart is None:
                 self._add(child, base)
@@ -76,8 +80,32 @@ class _Publication:
                 _base_of(txn, child)
 
     def _counterpart(self, child: Item, base: Item) -> Item | None:
-        found = items.get(self._txn, child.base.item) if child.base else None
+        """A clone that was made under another name, as a backup is, stands for nothing in the base."""
+        if child.base is None or not (child.moved or child.name == _name_then(child.base)):
+            return None
+        found = items.get(self._txn, child.base.item)
         return found if found and found.parent == base.id else None
+
+    def _rename(self, pairs: list[tuple[Item, Item]], parent: Item) -> None:
+        """Give the base's tables the names that their clones have been given. They may have been swapped."""
+        txn, renamed = self._txn, []
+        if len({base.id for _, base in pairs}) < len(pairs):
+            name = namespace.full_name(txn, parent)
+            raise Conflict(f"one table of {name} has two clones here, so nothing was published. Drop one.")
+        for clone, base in pairs:
+            assert clone.base is not None
+            if clone.name == _name_then(clone.base) or base.dropped is not None:
+                continue
+            if base.name not in (_name_then(clone.base), clone.name):
+                raise Conflict(f"both sides have renamed {clone.base.name}, so nothing was published.")
+            renamed.append(base := lifecycle.move(txn, base, parent, clone.name))
+            items.update(txn, clone, base=replace(clone.base, name=namespace.full_name(txn, base)))
+        for base in renamed:
+            name = namespace.full_name(txn, base)
+            if sum(other.dropped is None for other in items.named(txn, parent.id, base.name)) > 1:
+                raise Conflict(f"{name} exists already, so nothing was published. Rename or drop it.")
+            if base.is_table:
+                self.versions[name] = base.version
 
     def _finished(self, clone: Item) -> Item:
         clone = history.capture(self._txn, clone)

@@ -1,0 +1,99 @@
+"""Write, audit, publish."""
+
+import pytest
+import synthetic
+from lakes import command, contents, import_files, put, remove
+
+from clonefs.catalog import nodes
+from clonefs.errors import Conflict, InvalidInput, NotFound
+
+
+@pytest.fixture
+def lake(any_lake):
+    for name in "abc":
+        import_files(any_lake, f"prod.s.{name}", {"d/one": b"1", "two": b"2"})
+    any_lake.clone("prod.s", "dev.s")
+    return any_lake
+
+
+def state(lake, schema):
+    return {listed.name.split(".")[2]: contents(lake, listed.name) for listed in lake.ls(schema)}
+
+
+def test_a_schema_is_published_at_once_and_can_be_published_again(lake):
+    for round_, changed in enumerate([{"prod.s.a": 2, "prod.s.b": 2}, {"prod.s.a": 3, "prod.s.b": 3}]):
+        for step in range(2):
+            put(lake, "dev.s.a", f"d/new{round_}{step}", b"new")
+            lake.commit("dev.s.a")
+        put(lake, "dev.s.b", "two", bytes([round_]))
+        assert state(lake, "prod.s") != state(lake, "dev.s")
+        landed = lake.publish("dev.s", message="audited")
+        assert landed.versions == changed
+        assert {lake.log(name)[0].transaction for name in changed} == {landed.transaction}
+        assert state(lake, "prod.s") == state(lake, "dev.s")
+    assert lake.publish("dev.s").versions == {}
+
+
+def test_new_and_dropped_tables_and_metadata_are_published_and_can_be_undone(lake):
+    before = state(lake, "prod.s")
+    import_files(lake, "dev.s.d", {"f": b"f"})
+    lake.drop("dev.s.c")
+    lake.set("dev.s.a", comment="checked")
+    landed = lake.publish("dev.s")
+    assert state(lake, "prod.s") == state(lake, "dev.s")
+    assert lake.describe("prod.s.a").comment == "checked"
+    lake.restore(before=landed.transaction)
+    assert state(lake, "prod.s") == before
+
+
+def test_a_base_that_has_moved_on_is_a_conflict_and_nothing_lands(lake):
+    put(lake, "dev.s.a", "ours", b"x")
+    put(lake, "dev.s.b", "ours", b"x")
+    put(lake, "prod.s.b", "theirs", b"y")
+    before = state(lake, "prod.s")
+    assert "--merge" in command(lake, "publish", "dev.s", status=3).stderr
+    assert state(lake, "prod.s") == before
+    lake.publish("dev.s", merge=True)
+    assert set(contents(lake, "prod.s.b")) == {"d/one", "two", "ours", "theirs"}
+    # What the base gained is still not in the clone, and a second publish must not take it away.
+    remove(lake, "dev.s.b", "two")
+    lake.publish("dev.s")
+    assert set(contents(lake, "prod.s.b")) == {"d/one", "ours", "theirs"}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(b"a", b"b"), (None, None), (None, b"b"), (b"a", None)])
+def test_a_path_that_both_sides_changed_or_removed_does_not_merge(lake, ours, theirs):
+    for name, data in (("dev.s.a", ours), ("prod.s.a", theirs)):
+        put(lake, name, "two", data) if data else remove(lake, name, "two")
+    with pytest.raises(Conflict, match="both sides"):
+        lake.publish("dev.s.a", merge=True)
+
+
+def test_a_rename_in_the_cloned_schema_is_published(lake):
+    lake.rename("dev.s.a", "dev.s.z")
+    put(lake, "dev.s.z", "new", b"x")
+    put(lake, "dev.s.b", "mark", b"b")
+    lake.swap("dev.s.b", "dev.s.c")
+    lake.clone("prod.s.b", "dev.s.b_backup")
+    lake.publish("dev.s")
+    assert state(lake, "prod.s") == state(lake, "dev.s")
+
+
+def test_only_a_clone_with_a_base_is_published(lake):
+    with pytest.raises(InvalidInput, match="not a clone"):
+        lake.publish("prod.s.a")
+    lake.drop("prod.s.a")
+    with pytest.raises(NotFound, match="has been dropped"):
+        lake.publish("dev.s.a")
+
+
+def test_the_cost_follows_the_changes(make_volume, monkeypatch):
+    lake, loads, load = make_volume(check=False), [], nodes.load
+    synthetic.fill(lake, "db.s.t", 20_000)
+    lake.clone("db.s.t", "db.s.c")
+    put(lake, "db.s.c", "ours", b"x")
+    put(lake, "db.s.t", "theirs", b"y")
+    monkeypatch.setattr(nodes, "load", lambda snap, node: loads.append(node) or load(snap, node))
+    lake.publish("db.s.c", merge=True)
+    assert lake.describe("db.s.t").files == 20_002
+    assert 0 < len(set(loads)) < 20
