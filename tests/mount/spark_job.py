@@ -1,6 +1,7 @@
 """Writes, appends and overwrites a table in each directory given, and prints the rows after each step."""
 
 import json
+import os
 import sys
 
 from pyspark.sql import SparkSession
@@ -26,4 +27,9 @@ for step, (start, end, partitions, mode, which) in STEPS.items():
         print(json.dumps([step, path, sorted(map(tuple, spark.read.parquet(path).collect()))]), flush=True)
     # The test looks around, and may change things, before the next step.
     sys.stdin.readline()
+if os.environ.get("THEN_FAIL"):
+    doomed = spark.range(0, 40, numPartitions=2).selectExpr(
+        "id", "if(id < 39, id % 2, raise_error('x')) AS k"
+    )
+    doomed.write.mode("overwrite").partitionBy("k").parquet(sys.argv[-1])
 spark.stop()

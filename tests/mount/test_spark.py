@@ -36,7 +36,8 @@ def ids(lake, name):
 JOB = (sys.executable, Path(__file__).with_name("spark_job.py"), "local")
 
 
-def test_spark_through_a_mount(lake, mnt, tmp_path):
+def test_spark_through_a_mount(lake, mnt, tmp_path, monkeypatch):
+    monkeypatch.setenv("THEN_FAIL", "yes")
     (mnt / "db/s").mkdir(parents=True)
     finished = []
     with start_job(tmp_path, *JOB, mnt / "db/s/t") as job:
@@ -47,7 +48,9 @@ def test_spark_through_a_mount(lake, mnt, tmp_path):
             if step != 1:
                 lake.commit("db.s.t")
             print(file=job.stdin)
-    assert job.returncode == 0
+    assert job.returncode == 1
+    assert "partial" in lake.clone("db.s.t", "db.s.wreck").notes[0]
+    assert ids(lake, "db.s.t@latest") == finished[-1]
     assert "user:1234:---" in shell("getfacl -n t", cwd=mnt / "db/s")
     whole = [ids(lake, f"db.s.t@v{v.version}") for v in reversed(lake.log("db.s.t")) if v.kind != "partial"]
     assert all(rows in finished for rows in whole)
