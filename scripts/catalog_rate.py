@@ -1,7 +1,6 @@
 """How many catalog writes a second one volume takes, on each database. No store is involved."""
 
 import argparse
-import itertools
 import os
 import stat
 import tempfile
@@ -37,13 +36,13 @@ def close_files(directory: Path, threads: int, start: float, seconds: float) -> 
         operations.put(txn, Location(table, (entry.name,)), entry, mtime=txn.now)
 
     def keep_closing(_: int) -> int:
-        for done in itertools.count():
-            if time.time() > start + seconds:
-                break
+        writes = 0
+        while time.time() < start + seconds:
             contents = [Content(1, os.urandom(32), b"1234")]
             [stored] = engine.write(partial(objects.begin_uploads, lease=lease, contents=contents))
             engine.write(partial(name, stored))
-        return 2 * done
+            writes += 2
+        return writes
 
     with clonefs.open(directory) as volume, ThreadPoolExecutor(threads) as pool:
         engine = volume.engine

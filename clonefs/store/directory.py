@@ -19,10 +19,14 @@ ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class DirectoryStore:
-    """A `Store` under `root`, which the first write makes. Unless `private`, modes follow the umask."""
+    """A `Store` under `root`, which the first write makes. Unless `private`, modes follow the umask.
 
-    def __init__(self, root: str | Path, *, private: bool = True) -> None:
+    With an `anchor`, nothing else is written or deleted while that key is missing.
+    """
+
+    def __init__(self, root: str | Path, *, private: bool = True, anchor: str | None = None) -> None:
         self._root = os.path.normpath(root)
+        self._anchor = anchor
         self._file_mode, self._folder_mode = (0o600, 0o700) if private else (0o666, 0o777)
         self._durable_folders: set[str] = set()
 
@@ -66,6 +70,7 @@ class DirectoryStore:
                 file.write(source.get(source_key, start, min(start + COPY_BYTES, size), revision))
 
     def delete(self, keys: Sequence[str]) -> dict[str, str]:
+        self._require_anchor()
         remaining = {}
         folders = set()
         for key in keys:
@@ -115,6 +120,8 @@ class DirectoryStore:
 
     @contextmanager
     def _writing(self, key: str, give_name: Callable[[str, str], None]) -> Iterator[BinaryIO]:
+        if key != self._anchor:
+            self._require_anchor()
         path = self._path(key)
         folder = os.path.dirname(path)
         unfinished = _unfinished_stem(path) + os.urandom(8).hex()
@@ -130,6 +137,14 @@ class DirectoryStore:
                 Path(unfinished).unlink(missing_ok=True)
                 # Also after `KeyTaken`: the caller relies on a key whose writer may not have synced yet.
                 _sync_folder(folder)
+
+    def _require_anchor(self) -> None:
+        # What is written to the bare mount point of a disk vanishes when the disk comes back.
+        if self._anchor and not os.path.exists(self._path(self._anchor)):
+            raise StoreError(
+                f"The store {self._root} is not there: it has no {self._anchor}. Check that its disk is"
+                " mounted, then run `clonefs fsck`."
+            )
 
     def _open_with_mode(self, path: str, flags: int) -> int:
         return os.open(path, flags, self._file_mode)

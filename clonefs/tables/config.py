@@ -17,6 +17,8 @@ FILE_NAME = "clonefs.toml"
 SQLITE_CATALOG = "catalog.sqlite"
 LOCAL_STORE = "store"
 STAGING = "staging"
+#: The key that says whose a store is.
+MARKER = "clonefs-volume.json"
 
 
 class Config(Struct, frozen=True, omit_defaults=True):
@@ -79,5 +81,6 @@ def database_at(directory: Path, catalog: str) -> Database:
     return SqliteDatabase(directory / catalog)
 
 
-def store_at(directory: Path, store: str, endpoint: str | None) -> Store:
-    return open_store(store if "://" in store else str(directory / store), endpoint)
+def store_at(directory: Path, store: str, endpoint: str | None, *, new: bool = False) -> Store:
+    url = store if "://" in store else str(directory / store)
+    return open_store(url, endpoint, anchor=None if new else MARKER)

@@ -20,11 +20,8 @@ from clonefs.store.interface import Store
 from clonefs.store.locate import open_store
 from clonefs.store.probe import require_conditional_writes
 from clonefs.tables import config, mounts, namespace, sources
-from clonefs.tables.config import LOCAL_STORE, SQLITE_CATALOG, Config
+from clonefs.tables.config import LOCAL_STORE, MARKER, SQLITE_CATALOG, Config
 from clonefs.tables.retention import of as retention_of
-
-#: The key that says whose a store is.
-MARKER = "clonefs-volume.json"
 
 
 class Marker(Struct, frozen=True):
@@ -129,7 +126,7 @@ def init(
         if where is None or where == str(directory / LOCAL_STORE):
             where = LOCAL_STORE
         made = Config(str(uuid.uuid4()), where, setting, endpoint)
-        store = config.store_at(directory, where, endpoint)
+        store = config.store_at(directory, where, endpoint, new=True)
         _claim(store, made)
         try:
             catalog.create(made.id, store.url, endpoint, lambda txn: _add_root(txn, retention))
@@ -152,7 +149,11 @@ def _claim(store: Store, made: Config) -> None:
         )
     require_outside_volumes(store.url, made.endpoint)
     require_conditional_writes(store)
-    marker = Marker(made.id)
+    write_marker(store, made.id)
+
+
+def write_marker(store: Store, volume: str) -> None:
+    marker = Marker(volume)
     try:
         store.create(MARKER, json.encode(marker))
     except KeyTaken:

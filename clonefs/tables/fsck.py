@@ -12,9 +12,9 @@ from msgspec import Struct
 from clonefs.catalog import counts, objects
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ObjectId, StoredObject
-from clonefs.errors import Damaged, StoreError, Superseded
+from clonefs.errors import Damaged, NotFound, StoreError, Superseded
 from clonefs.files.workspace import Workspace
-from clonefs.tables import invariants, survey
+from clonefs.tables import config, creation, invariants, survey
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.holders import Holder, Holders
 from clonefs.tables.journal import CHECKPOINTS, RECORDS, numbered, record_key
@@ -49,12 +49,17 @@ class _Fault(Struct, frozen=True):
 
 
 def run(engine: Engine, *, deep: bool, repair: bool, progress: Progress) -> Checkup:
+    repaired: list[Problem] = []
+    problems: list[Problem] = []
+    (repaired if repair else problems).extend(_check_marker(engine, repair=repair))
     if repair:
         engine.journal.require_current()
     broken = engine.read(invariants.violations)
     if deep and not engine.catalog.database.is_sound():
         broken.append(f"the file {engine.catalog.database.location} is corrupt")
-    problems = [Problem("catalog", f"{what}. Rebuild the catalog with `clonefs recover`.") for what in broken]
+    problems += [
+        Problem("catalog", f"{what}. Rebuild the catalog with `clonefs recover`.") for what in broken
+    ]
     # A key that a broken catalog has no row for may be in use, and its checkpoint would ruin the journal.
     repair = repair and not broken
     mendable = _check_counts(engine, repair=repair) + _check_journal(engine, deep=deep, repair=repair)
@@ -66,7 +71,6 @@ def run(engine: Engine, *, deep: bool, repair: bool, progress: Progress) -> Chec
     if lasting := {stored for stored, fault in faults.items() if fault.kind != "unreadable"} - mended:
         with suppress(Superseded):
             engine.catalog.write(lambda txn: objects.mark_damaged(txn, lasting))
-    repaired: list[Problem] = []
     for stored, problem in engine.read(partial(_object_problems, engine, faults)).items():
         (repaired if stored in mended else problems).append(problem)
     (repaired if repair else problems).extend(mendable)
@@ -74,6 +78,21 @@ def run(engine: Engine, *, deep: bool, repair: bool, progress: Progress) -> Chec
         engine.announce()
     orphans = engine.read(partial(survey.orphans, engine.store))
     return Checkup(problems, repaired, max(read, found.referenced), bytes_read, orphans)
+
+
+def _check_marker(engine: Engine, *, repair: bool) -> list[Problem]:
+    """Refuses a store that is not this volume's, in which every object would seem to be missing."""
+    store, marker = engine.store, creation.read_marker(engine.store)
+    if marker and marker.volume == engine.config.id:
+        return []
+    if marker or not next(store.list(RECORDS), None):
+        raise NotFound(
+            f"{store.url} is not this volume's store. Check that its disk is mounted, and what"
+            f" {engine.directory / config.FILE_NAME} says."
+        )
+    if repair:
+        creation.write_marker(store, engine.config.id)
+    return [Problem("journal", f"{store.url}/{config.MARKER} is missing. `recover` would fail.")]
 
 
 def _check_counts(engine: Engine, *, repair: bool) -> list[Problem]:

@@ -121,7 +121,7 @@ def _settings(
     store = config.store_at(directory, where, endpoint)
     if (marker := creation.read_marker(store)) is None:
         raise NotFound(
-            f"{store.url} is no volume's store: it has no {creation.MARKER}. Check --store and --endpoint;"
+            f"{store.url} is no volume's store: it has no {config.MARKER}. Check --store and --endpoint;"
             f" by default a volume's store is the folder `{LOCAL_STORE}` in its directory."
         )
     if old and old.id != marker.volume:

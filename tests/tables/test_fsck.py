@@ -10,7 +10,7 @@ from lakes import command, command_json, contents, files_under, import_files, pu
 
 import clonefs
 from clonefs.catalog import btree, objects
-from clonefs.errors import Damaged
+from clonefs.errors import ClonefsError, Damaged
 from clonefs.tables import collector, survey
 from clonefs.tables.holders import Holder
 
@@ -103,6 +103,20 @@ def test_a_stray_key_is_kept_for_one_retention_period(make_volume):
     lake.clock.advance(days=2)
     lake.gc()
     assert stray not in stored_objects(lake) and "data/README" in stored_objects(lake)
+
+
+def test_a_store_whose_disk_is_not_mounted_is_not_started_afresh(make_volume, tmp_path):
+    lake = filled(make_volume, retention="0s")
+    (store := lake.directory / "store").rename(tmp_path / "unmounted")
+    store.mkdir()
+    for action in (lambda: put(lake, TABLE, "c", b"cherry"), lambda: lake.commit(TABLE), lake.gc, lake.fsck):
+        with pytest.raises(ClonefsError, match="its disk is mounted"):
+            action()
+    (tmp_path / "unmounted").replace(store)
+    assert contents(lake, TABLE) == FILES
+    (store / "clonefs-volume.json").unlink()
+    assert [problem.kind for problem in lake.fsck(repair=True).repaired] == ["journal"]
+    assert lake.fsck(deep=True).problems == []
 
 
 @pytest.mark.parametrize("catalog", ["sqlite", "postgres"])
