@@ -1,5 +1,6 @@
 """An open table's files as a pyarrow file system, which Arrow's own threads call."""
 
+import os
 from pathlib import Path
 from threading import Lock
 from typing import NoReturn
@@ -32,7 +33,7 @@ class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
     def __init__(self, opened: OpenTable, keep_alive: object) -> None:
         self._opened, self._keep_alive = opened, keep_alive
         self._upcoming: LRUCache[Parts, StoredObject] = LRUCache(4 * _NEIGHBOURS)
-        self._lock = Lock()
+        self._lock, self._process = Lock(), os.getpid()
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reopened, (self._opened.engine.directory, self._opened.state)
@@ -65,6 +66,11 @@ class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
     def _stored(self, path: Parts) -> StoredObject:
         """Objects are loaded as the scan reaches them: a large table's checksums would fill the memory."""
         state = self._opened.state
+        if self._process != os.getpid():
+            # A forked worker cannot use its parent's connections and threads, and must not close them.
+            opened = _pinned_here(self._opened.engine.directory, state)
+            self._keep_alive = self._keep_alive, self._opened, opened
+            self._opened, self._lock, self._process = opened, Lock(), os.getpid()
 
         def load(snap: Snapshot) -> None:
             entry = tree.lookup(snap, state.root, path)
@@ -88,10 +94,13 @@ class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
 
 
 def _reopened(directory: Path, state: State) -> _Handler:
-    """A dataset that was sent to a worker takes its own pin there."""
+    return _Handler(_pinned_here(directory, state), None)
+
+
+def _pinned_here(directory: Path, state: State) -> OpenTable:
+    """A dataset that has come to a worker takes its own pin there."""
     engine = shared_engine(directory)
+    scans.end_at_exit()
     with engine.lease.looking():
         engine.read(lambda snap: btree.totals(snap, state.root))
-        opened = OpenTable(engine, state)
-    scans.end_at_exit()
-    return _Handler(opened, None)
+        return OpenTable(engine, state)

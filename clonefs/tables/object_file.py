@@ -19,6 +19,10 @@ _RECENT_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0
 
 
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 class _Scans:
     """Ends the scans that engines leave running, as after a `LIMIT`.
 
@@ -33,7 +37,7 @@ class _Scans:
         self._exiting = False
 
     def admit(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
+        if _is_main_thread():
             return
         self._last_call = time.monotonic()
         if self._exiting:
@@ -50,7 +54,8 @@ class _Scans:
         if not self.files and began - self._last_call > _RECENT_SECONDS:
             return
         still = 0
-        while still < 3 and time.monotonic() - began < _PATIENCE_SECONDS:
+        # A scan with a file open is either paused for good, or waits for its turn on a busy machine.
+        while still < (20 if self.files else 4) and time.monotonic() - began < _PATIENCE_SECONDS:
             used, last_call = time.process_time(), self._last_call
             time.sleep(_GLANCE_SECONDS)
             busy = time.process_time() - used > _GLANCE_SECONDS / 20
@@ -70,7 +75,8 @@ class ObjectFile(io.RawIOBase):
         self.size = size
         self._source, self._holder = source, holder
         self._position = 0
-        scans.files.add(self)
+        if not _is_main_thread():
+            scans.files.add(self)
 
     def readable(self) -> bool:
         return True

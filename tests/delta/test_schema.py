@@ -135,3 +135,20 @@ def test_a_version_that_delta_cannot_express_says_why_and_spoils_no_other(lake, 
     assert not Path(path, "_WHY_NOT_DELTA.txt").exists()
     for read in READERS:
         assert read(path, 1) == read(path, 3) == [{"id": 1}]
+
+
+def test_a_table_made_and_changed_by_sql_reads_at_every_version(lake):
+    lake.sql("""
+        CREATE TABLE db.s.t (id INT NOT NULL COMMENT 'the key', day DATE, n INT) PARTITIONED BY (day, n);
+        INSERT INTO db.s.t VALUES (1, '2026-03-01', 7), (2, NULL, -1), (3, '2026-03-02', NULL);
+        ALTER TABLE db.s.t ADD COLUMN note STRING;
+        UPDATE db.s.t SET note = 'x', n = 8 WHERE id = 1;
+        DELETE FROM db.s.t;
+    """)
+    path = written_out(lake)
+    for number, count in enumerate([0, 3, 3, 3, 0], 1):
+        wanted = in_order(rows_of(lake, f"{TABLE}@v{number}"))
+        assert len(wanted) == count
+        for read in READERS:
+            assert in_order(read(path, number)) == wanted
+    assert deltalake.DeltaTable(path).schema().fields[0].metadata == {"comment": "the key"}
