@@ -1,5 +1,6 @@
 """An open catalog: snapshots for readers, and one write transaction at a time."""
 
+import os
 import secrets
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from threading import Lock
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -46,6 +48,10 @@ class Catalog:
         self.database = database
         self.clock = clock
         self._copyable = copyable
+        self._start()
+        _open_catalogs.add(self)
+
+    def _start(self) -> None:
         self._sealed = SealedNodes()
         self._idle: deque[Connection] = deque()
         self._waiting: deque[_Job] = deque()
@@ -88,8 +94,10 @@ class Catalog:
         return self.database.identity()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        """Close the connections that are idle. Any later use opens new ones."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     @contextmanager
     def snapshot(self, view: LeaseId = SHARED) -> Iterator[Snapshot]:
@@ -250,6 +258,26 @@ class Catalog:
                     raise
             else:
                 return db
+
+
+_open_catalogs: WeakSet[Catalog] = WeakSet()
+_inherited: list[Connection] = []
+
+
+def _before_fork() -> None:
+    """Two processes on one connection would read each other's replies, or trust each other's locks."""
+    for catalog in list(_open_catalogs):
+        catalog.close()
+
+
+def _in_forked_child() -> None:
+    for catalog in _open_catalogs:
+        # Kept, as closing them would end them for the parent too.
+        _inherited.extend(catalog._idle)
+        catalog._start()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
 
 
 def _save_volume(snap: Snapshot) -> None:

@@ -4,11 +4,13 @@ Whatever fails here is left to boto3, which retries, follows redirects and can t
 """
 
 import mmap
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +43,7 @@ class FastPath:
         self.has_worked = False
 
     def get(self, key: str, start: int, end: int | None, revision: Revision | None) -> memoryview | None:
-        if not _is_plain(key):
+        if not _can_take(key):
             return None
         options: GetOptions = {}
         if end is not None:
@@ -64,7 +66,7 @@ class FastPath:
         return data if end is None or len(data) == end - start else None
 
     def create(self, key: str, data: bytes) -> bool:
-        if not _is_plain(key):
+        if not _can_take(key):
             return False
         try:
             obstore.put(self._client(), key, data, mode="create")
@@ -79,7 +81,7 @@ class FastPath:
 
     def put(self, key: str, source: bytes | Path, size: int) -> bool:
         # obstore holds each part in memory, so parts here stay small, which caps the file.
-        if not _is_plain(key) or size > MAX_PARTS * MIN_PART_BYTES:
+        if not _can_take(key) or size > MAX_PARTS * MIN_PART_BYTES:
             return False
         in_parts = size > SINGLE_PUT_BYTES
         with upload_buffers.reserve(min(size, (PARTS_AT_ONCE + 1) * MIN_PART_BYTES)):
@@ -116,9 +118,14 @@ class FastPath:
         return f"s3://{self._access.bucket}/{key}"
 
 
-def _is_plain(key: str) -> bool:
-    """obstore would take `dir/` or `/dir` for `dir`."""
-    return {"", ".", ".."}.isdisjoint(key.split("/"))
+def _can_take(key: str) -> bool:
+    # obstore's threads do not survive a fork, and it would take `dir/` or `/dir` for `dir`.
+    return _first_user() == os.getpid() and {"", ".", ".."}.isdisjoint(key.split("/"))
+
+
+@cache
+def _first_user() -> int:
+    return os.getpid()
 
 
 def _pieces(source: bytes | Path, size: int) -> Iterator[memoryview]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Event, RLock, Thread
+from weakref import WeakSet
 
 from clonefs.catalog import leases
 from clonefs.catalog.catalog import Catalog
@@ -61,6 +62,12 @@ class Lease:
         self._state = RLock()
         self._renewing = RLock()
         self._closed = Event()
+        _leases.add(self)
+
+    def _leave_to_parent(self) -> None:
+        """A forked child takes a lease of its own: renewing its parent's would replace the parent's pins."""
+        self.id, self.holder = None, Holder(self.holder.hostname, self.holder.machine, os.getpid())
+        self._state, self._renewing = RLock(), RLock()
 
     def __contains__(self, pin: object) -> bool:
         return pin in self._pins
@@ -113,8 +120,7 @@ class Lease:
 
     def close(self) -> None:
         self._closed.set()
-        # A forked child shares this object, but the lease is its parent's.
-        if self.id is not None and self.holder.pid == os.getpid():
+        if self.id is not None:
             with self._renewing, suppress(ClonefsError):
                 lease, self.id = self.id, None
                 self._catalog.write(lambda txn: leases.end(txn, [lease]), bookkeeping=True)
@@ -140,6 +146,17 @@ class Lease:
                 self.catch_up()
             except ClonefsError as error:
                 log.info("cannot renew the lease: %s", error)
+
+
+_leases: WeakSet[Lease] = WeakSet()
+
+
+def _in_forked_child() -> None:
+    for lease in _leases:
+        lease._leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_in_forked_child)
 
 
 def _take_one(counter: Counter[int], key: int) -> None:

@@ -1,5 +1,7 @@
 """Transactions, on both databases."""
 
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -127,6 +129,24 @@ def test_a_volume_rides_out_a_restart_of_its_server(tmp_path):
             server.start()
         assert cloning.result().describe().bytes == 5
         assert lake.fsck().problems == []
+
+
+def test_forked_workers_use_their_parents_handle_without_harming_it(any_lake):
+    import_files(any_lake, "db.s.t", {"a": b"apple"})
+    script = f"""import clonefs, os
+lake = clonefs.open({str(any_lake.directory)!r})
+held = lake.engine.lease.current()
+for worker in range(3):
+    if not os.fork():
+        for number in range(10):
+            lake.clone("db.s.t", f"db.s.clone{{worker}}-{{number}}")
+        is_its_own = lake.engine.lease.current() != held
+        lake.close()
+        os._exit(not is_its_own)
+statuses = [os.wait()[1] for _ in range(3)]
+lake.engine.lease.renew()
+print(statuses, len(lake.ls()), lake.engine.lease.id == held)"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"[0, 0, 0] 31 True\n"
 
 
 def test_a_password_is_neither_written_nor_shown(tmp_path, request):
