@@ -162,6 +162,19 @@ def test_a_dataset_can_be_sent_to_another_process(orders):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"300\n", b"")
 
 
+def test_a_forked_worker_reads_its_parent_s_dataset(make_volume, orders_directory):
+    lake = make_volume(store="minio", catalog="postgres")
+    lake.import_(orders_directory, "db.s.t")
+    shutil.rmtree(lake.engine.cache_directory, ignore_errors=True)
+    script = f"""import clonefs, os
+rows = clonefs.open({str(lake.directory)!r}).table("db.s.t").to_pyarrow_dataset()
+next(rows.get_fragments()).count_rows()
+if not (child := os.fork()):
+    os._exit(rows.to_table().num_rows // 100)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), rows.to_table().num_rows)"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"3 300\n"
+
+
 @pytest.mark.parametrize(
     "unfinished",
     [
