@@ -1,6 +1,5 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
-
 from msgspec import Struct
 from msgspec.structs import replace
 

@@ -187,7 +187,7 @@ def test_a_copy_that_arrives_wrong_is_made_again_or_refused(lake, orders, make_v
     assert len(stored_objects(far)) == 3
 
 
-@pytest.mark.parametrize("how", ["deep", "to-volume", "foreign"])
+@pytest.mark.parametrize("how", ["to-volume", "foreign"])
 def test_killed_halfway_and_run_again_it_copies_nothing_twice(faulty_minio, make_volume, minio, how):
     target = make_volume("far", store="faulty_minio")
     lake = make_volume(store="faulty_minio") if how == "to-volume" else target

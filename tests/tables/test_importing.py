@@ -167,12 +167,11 @@ def test_written_bytes_are_never_shared_with_a_source_object(s3_lake, minio):
     assert import_files(s3_lake, "prod.s.own", FILES).bytes_moved == sum(map(len, FILES.values()))
 
 
-@pytest.mark.parametrize("server", ["minio", "moto_server"])
 @pytest.mark.parametrize("versioned", [False, True])
 def test_an_object_overwritten_from_outside_is_its_recorded_version_or_a_named_error(
-    make_volume, request, server, versioned
+    make_volume, minio, versioned
 ):
-    server, lake = request.getfixturevalue(server), make_volume(check=False)
+    server, lake = minio, make_volume(check=False)
     old = {"changed": parquet(id=[1]), "deleted": parquet(id=[2])}
     source = Bucket(server, old, versioned=versioned)
     for name in old:

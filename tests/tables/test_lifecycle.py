@@ -11,10 +11,10 @@ def names(lake, **options):
 
 
 @pytest.fixture
-def two(any_lake):
-    import_files(any_lake, TABLE, {"f": b"one"})
-    import_files(any_lake, "stage.s.t", {"f": b"two"})
-    return any_lake
+def two(lake):
+    import_files(lake, TABLE, {"f": b"one"})
+    import_files(lake, "stage.s.t", {"f": b"two"})
+    return lake
 
 
 def test_rename_takes_history_tags_and_clones_along(two):
@@ -102,9 +102,7 @@ def test_a_table_with_a_longer_retention_outlasts_its_dropped_schema(two):
     assert (names(two), contents(two, TABLE)) == ([TABLE, "stage.s.t"], {"f": b"one"})
 
 
-def test_the_commands(lake):
-    import_files(lake, TABLE, {"f": b"one"})
-    import_files(lake, "stage.s.t", {"f": b"two"})
+def test_the_commands(lake, two):
     command(lake, "swap", TABLE, "stage.s.t")
     command(lake, "rename", "stage", "old")
     command(lake, "drop", "-r", "old")

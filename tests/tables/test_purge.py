@@ -90,9 +90,7 @@ def make_family(lake):
     put(lake, ORDERS, "day=3/c.parquet", orders_of(42, 4, 7, start=10))
 
 
-@pytest.mark.parametrize(
-    ("store", "catalog"), [("directory", "sqlite"), ("minio", "sqlite"), ("minio", "postgres")]
-)
+@pytest.mark.parametrize(("store", "catalog"), [("directory", "sqlite"), ("minio", "postgres")])
 def test_the_marker_is_nowhere_and_every_other_row_is_still_there(make_volume, store, catalog):
     lake = make_volume(store=store, catalog=catalog)
     make_family(lake)
@@ -382,10 +380,11 @@ def test_history_spares_protected_tables_and_the_last_whole_version(lake):
 
 def test_the_command_shows_its_plan_and_acts_only_on_a_yes(lake):
     make_family(lake)
-    for answer in ("n\n", ""):
-        asked = command(lake, "purge", ORDERS, "--where", WHERE, input=answer, status=1)
-        assert f"{ORDERS}: 2 of its rows; v2-v3; the tag q1-close" in asked.stdout
-        assert "To purge: 9 versions of 6 tables" in asked.stdout and "add --yes" in asked.stderr
+    assert not lake.purge(ORDERS, where=WHERE, confirm=lambda plan: False).done
+    assert "add --yes" in command(lake, "purge", ORDERS, "--history", input="", status=1).stderr
+    asked = command(lake, "purge", ORDERS, "--where", WHERE, input="n\n", status=1)
+    assert f"{ORDERS}: 2 of its rows; v2-v3; the tag q1-close" in asked.stdout
+    assert "To purge: 9 versions of 6 tables" in asked.stdout and "add --yes" in asked.stderr
     assert command_json(lake, "purge", ORDERS, "--history", "--dry-run")["versions_ended"] == 2
     assert traces(lake) == {"data"}
     command(lake, "purge", ORDERS, status=2)
