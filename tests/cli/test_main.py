@@ -22,7 +22,12 @@ COMMANDS = cli.list_commands(click.Context(cli))
 def test_help_has_an_example_and_the_reference_has_every_option(name):
     said = CliRunner().invoke(cli, [name, "--help"]).output
     assert f"  clonefs {name}" in said.partition("Example:")[2]
-    reference = (Path(__file__).parents[2] / "docs/reference.md").read_text().partition("## JSON")[0]
+    reference = (
+        (Path(__file__).parents[2] / "docs/reference.md")
+        .read_text()
+        .split("## Commands")[1]
+        .split("## JSON")[0]
+    )
     [row] = [line for line in reference.splitlines() if re.match(rf"\| `{name}\b", line)]
     for option in cli.get_command(None, name).params:
         if isinstance(option, click.Option) and option.name not in ("volume", "as_json", "as_of"):
