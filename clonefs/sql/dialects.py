@@ -34,13 +34,11 @@ def mentions(query: str) -> list[Mention]:
     """The tables that a query reads, without those that its WITH clauses define."""
     try:
         tree = sqlglot.parse_one(query, dialect="duckdb")
-    except RecursionError:
-        raise QueryFailed("the query is nested too deeply. Split it with WITH.") from None
     except Exception as error:
         details = getattr(error, "errors", None) or [{}]
         near = f" near {details[0]['highlight'][:40]!r}" if details[0].get("highlight") else ""
         raise QueryFailed(
-            f"the query uses syntax{near} that is not supported. Write it another way."
+            f"the query is nested too deeply{near}, or its syntax is not supported. Write it another way."
         ) from None
     found = []
     for table in tree.find_all(exp.Table):

@@ -72,16 +72,10 @@ class Query:
         self._pieces, travels = _without_travel(script, pieces)
         self._texts = _texts(self._pieces)
         self._tables: list[_Table] = []
-        try:
-            if target or any(
-                isinstance(piece, Token) and piece.key in _READS_A_TABLE for piece in self._pieces
-            ):
-                self._find_tables(travels)
-                self._shorten_qualifiers()
-        finally:
-            # DuckDB's word on the syntax comes before sqlglot's.
-            with self._placing(self._texts, ducks.failure), _parser().cursor() as parser:
-                parser.execute("SET errors_as_json = true").extract_statements("".join(self._texts))
+        self._check_syntax()
+        if target or any(isinstance(piece, Token) and piece.key in _READS_A_TABLE for piece in self._pieces):
+            self._find_tables(travels)
+            self._shorten_qualifiers()
         if travels:
             where = self._place(min(travels))
             raise InvalidInput(f"syntax error at {where}: only a table's name can be followed by a version.")
@@ -136,6 +130,17 @@ class Query:
             return place(self._script, piece.start)
         ends = [piece.end for piece in self._pieces[:index] if isinstance(piece, Token)]
         return place(self._script, ends[-1] if ends else 0)
+
+    def _check_syntax(self) -> None:
+        """By DuckDB first: on some wrong queries, such as many joins with no ON, sqlglot never ends."""
+        texts, keys = list(self._texts), [getattr(piece, "key", "") for piece in self._pieces]
+        # DuckDB takes only one name before `.*`, which is all that will be left of them.
+        for index in (n for n, key in enumerate(keys) if key == "*" and keys[n - 1] == "."):
+            while index > 3 and keys[index - 3] == ".":
+                texts[index - 4 : index - 2] = " ", ""
+                index -= 2
+        with self._placing(texts, ducks.failure), _parser().cursor() as parser:
+            parser.execute("SET errors_as_json = true").extract_statements("".join(texts))
 
     def _cursor_at(self, index: int) -> Cursor:
         """Over enough tokens for any name."""

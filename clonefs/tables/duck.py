@@ -58,6 +58,7 @@ def failure(error: BaseException) -> QueryFailed:
         details = {}
     cause = str(details.get("exception_message", text)).split("\n\n")[0]
     cause = " ".join(re.sub(rf"{_PROTOCOL}://[^\s\"']*", "a data file", cause).split())[:1000].rstrip(".")
+    cause = re.sub(r'^[\w ]+ Error: |(, )?"__clonefs\w+"', "", cause).removesuffix(" Candidate bindings: ")
     position = details.get("position")
     return QueryFailed(
         cause if cause.endswith(("?", "!")) else f"{cause}.", int(position) if position else None

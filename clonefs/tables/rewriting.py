@@ -4,11 +4,8 @@ DuckDB only says which rows change, and to what. Every other value goes from the
 through Arrow, a row group at a time, so that it keeps its exact type even where DuckDB has none like it.
 """
 
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from threading import Event
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +13,7 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from clonefs.errors import Damaged
+from clonefs.files.shape import SMALL_FILE
 from clonefs.tables import columns, row_style, row_writing
 from clonefs.tables.duck import condition, identifier
 from clonefs.tables.reading import TableFile
@@ -23,7 +21,6 @@ from clonefs.tables.row_draft import RowDraft
 from clonefs.tables.row_writing import Output
 from clonefs.tables.rows import FILE, ROW, Rows
 
-MOST_THREADS = 8
 _TASK_BYTES = 32 << 20
 _BATCH_BYTES = 64 << 20
 #: Writers' own copies of the schema, which their readers prefer to the file's.
@@ -56,25 +53,17 @@ def apply(rows: Rows, edit: Edit, draft: RowDraft) -> None:
     counts = dict(rows.duck.db.execute(f"SELECT {FILE}, count(*) FROM {edit.matches} GROUP BY 1").fetchall())
     lacking = {key for key, schema in rows.file_schemas.items() if not set(edit.filled) <= set(schema.names)}
     numbers = [n for n, file in enumerate(rows.files) if n in counts or file.entry.schema in lacking]
-    stop = Event()
 
-    def run(task: list[int]) -> None:
-        output = Output(rows.duck, draft)
+    def run(task: list[int], output: Output) -> None:
         emptied = {n for n in task if edit.assigned is None and counts[n] == rows.files[n].entry.rows}
         changes = _Changes(rows, edit, [n for n in task if n not in emptied])
         for number in task:
             if number in emptied:
                 output.add_file(rows.files[number].path, None)
             else:
-                _Rewrite(rows, edit, rows.files[number], output).run(changes, counts.get(number, 0), stop)
-        output.close()
+                _Rewrite(rows, edit, rows.files[number], output).run(changes, counts.get(number, 0))
 
-    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
-        try:
-            list(pool.map(run, _tasks(rows.files, numbers)))
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+    row_writing.in_parallel(rows.duck, draft, run, _tasks(rows.files, numbers))
 
 
 def _tasks(files: Sequence[TableFile], numbers: list[int]) -> Iterator[list[int]]:
@@ -88,10 +77,6 @@ def _tasks(files: Sequence[TableFile], numbers: list[int]) -> Iterator[list[int]
             task, size = [], 0
     if task:
         yield task
-
-
-class _Stopped(Exception):
-    """Another file has failed, or the statement was interrupted."""
 
 
 class _Changes:
@@ -129,12 +114,11 @@ class _Rewrite:
             self._source = self._open("ns")
         self._schema = self._new_schema()
 
-    def run(self, changes: _Changes, matches: int, stop: Event) -> None:
+    def run(self, changes: _Changes, matches: int) -> None:
         local, writer, start = self._rows.duck.new_file(), None, 0
         with ExitStack() as stack:
             for batch in _batches(self._source):
-                if stop.is_set():
-                    raise _Stopped
+                self._output.proceed()
                 if not start:
                     self._style = row_style.with_encodings(self._style, self._source.metadata)
                 changed = changes.take(matches, start + batch.num_rows)
@@ -149,9 +133,11 @@ class _Rewrite:
         self._output.add_file(self._file.path, local if writer else None)
 
     def _open(self, int96_unit: str) -> pq.ParquetFile:
-        stream = pa.PythonFile(self._rows.stream(self._file), mode="r")
+        stream = self._rows.stream(self._file)
+        small = self._file.entry.size <= SMALL_FILE
+        source = pa.BufferReader(stream.read()) if small else pa.PythonFile(stream, mode="r")
         return pq.ParquetFile(
-            stream, pre_buffer=False, buffer_size=4 << 20, coerce_int96_timestamp_unit=int96_unit
+            source, pre_buffer=False, buffer_size=4 << 20, coerce_int96_timestamp_unit=int96_unit
         )
 
     def _needs_nanoseconds(self) -> bool:
@@ -246,4 +232,4 @@ def _batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
             -(-group.total_byte_size // _BATCH_BYTES), -(-group.num_rows // row_writing.ROW_GROUP_ROWS)
         )
         if group.num_rows:
-            yield from source.iter_batches(-(-group.num_rows // pieces), [number], use_threads=False)
+            yield from source.iter_batches(-(-group.num_rows // pieces), [number], use_threads=pieces > 1)

@@ -44,6 +44,7 @@ from clonefs.tables.rows import FILE, ROW, Rows, sql_types
 
 T = TypeVar("T")
 ATTEMPTS = 8
+_TASK_ROWS = 1 << 20
 
 
 class Change(Struct, frozen=True):
@@ -90,16 +91,16 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
     duck, state = rows.duck, rows.state
     constraints.require_rows(duck, rows.name, state.metadata.constraints, staged)
     count, values = _count_values(duck, staged, rows.schema.names)
-    if not count and not (overwrite and rows.files):
+    if not count and not (overwrite and state.totals.data_files):
         return Change(rows.name, state.item.version, 0)
     given = [name for name in rows.schema.names if values[name]]
     for name in given:
         row_style.require_exact(rows.name, rows.schema.field(name))
     filled = () if overwrite else _filled(rows, given)
     style, in_files = Style(), _names_in(rows.file_schemas.values())
-    if rows.files:
-        footer = pq.read_metadata(pa.PythonFile(rows.stream(rows.files[-1]), mode="r"))
-        style = row_style.of_types(footer, f"{'/'.join(rows.files[-1].path)} in {rows.name}")
+    if model := rows.first_file():
+        footer = pq.read_metadata(pa.PythonFile(rows.stream(model), mode="r"))
+        style = row_style.of_types(footer, f"{'/'.join(model.path)} in {rows.name}")
     # Like the files that are there: partition columns only if they have them, a new column once it is filled.
     fields = [
         pa.field(
@@ -111,7 +112,7 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
         for field in rows.schema
         if field.name in in_files
         or field.name in filled
-        or ((overwrite or not rows.files) and field.name not in rows.partition_columns)
+        or ((overwrite or not model) and field.name not in rows.partition_columns)
     ]
     draft = _new_draft(rows)
     if overwrite:
@@ -271,14 +272,30 @@ def _write(
     duck: Duck, staged: str, schema: pa.Schema, keys: Sequence[str], style: Style, draft: RowDraft
 ) -> None:
     values = [*map(identifier, schema.names), *(f"{identifier(key)}::VARCHAR" for key in keys)]
-    order = f" ORDER BY {', '.join(map(identifier, keys))}, rowid" if keys else ""
-    output = row_writing.Output(duck, draft)
-    for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged}{order}"):
-        typed = [
-            row_style.converted(*pair) for pair in zip(pa.table(batch).columns, schema.types, strict=False)
-        ]
-        output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)
-    output.close()
+    names = duck.types(f"FROM {staged}")
+    if keys:
+        # So that each partition goes into as few files as can be.
+        unsorted, staged = staged, duck.new_name()
+        duck.db.execute(
+            f"CREATE TABLE {staged} AS FROM {unsorted} ORDER BY {', '.join(map(identifier, keys))}"
+        )
+        duck.db.execute(f"DROP TABLE {unsorted}")
+
+    def write(first: int, output: row_writing.Output) -> None:
+        share = f"WHERE rowid >= {first} AND rowid < {first + _TASK_ROWS}"
+        # A column of that name hides DuckDB's own numbering.
+        if "rowid" in map(str.lower, names):
+            share = f"LIMIT {_TASK_ROWS} OFFSET {first}"
+        for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged} {share}"):
+            typed = [
+                row_style.converted(*pair)
+                for pair in zip(pa.table(batch).columns, schema.types, strict=False)
+            ]
+            output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)
+
+    row_writing.in_parallel(
+        duck, draft, write, range(0, duck.count(f"SELECT count(*) FROM {staged}"), _TASK_ROWS)
+    )
 
 
 def _land(rows: Rows, draft: RowDraft, operation: str, count: int, beside: _Beside) -> Change:
@@ -311,7 +328,7 @@ def _require_compatible(snap: Snapshot, rows: Rows, now: Item, beside: _Beside) 
     if beside is _Beside.ANYTHING:
         shape = columns.table_schema(snap, now.totals, now.metadata)
         schemas = map(load_schema, objects.load_schemas(snap, now.totals.schemas).values())
-        has_filled = rows.files and _names_in(schemas) != _names_in(rows.file_schemas.values())
+        has_filled = rows.file_schemas and _names_in(schemas) != _names_in(rows.file_schemas.values())
         if has_filled or (shape.names, shape.types) != (rows.schema.names, rows.schema.types):
             raise _raced(rows)
         return

@@ -1,5 +1,6 @@
 """A table's next tree: files that were written locally are uploaded, and take their place in a draft."""
 
+import secrets
 import stat
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,8 @@ class RowDraft:
         self._lock = Lock()
         self._touched: set[Parts] = set()
         self._known: dict[Parts, dict[tuple[str, str | None], str]] = {}
+        #: For the names of new files: unique, and later than those of earlier statements.
+        self.stamp = f"{engine.now() // 1000:014x}{secrets.token_hex(6)}"
         self.files_written = self.files_removed = 0
 
     def root(self, snap: Snapshot) -> NodeId | None:

@@ -77,7 +77,13 @@ def converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
         return pa.chunked_array([pa.nulls(len(values), kind)])
     if pa.types.is_dictionary(kind):
         values = converted(values, kind.value_type).dictionary_encode()
-    return values.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
+    try:
+        return values.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
+    except pa.ArrowInvalid:
+        if " not null" not in str(kind):
+            raise
+        # Arrow's cast takes the fields of a NULL struct for NULLs in required fields.
+        return pa.chunked_array([pa.array(values.to_pylist(), kind)])
 
 
 def require_exact(table: str, field: pa.Field) -> None:

@@ -1,9 +1,13 @@
 """New rows become new files, one partition to a file, in bounded memory."""
 
-import uuid
+import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
+from threading import Event
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -16,19 +20,47 @@ from clonefs.tables.row_style import Style
 BUFFER_BYTES = 128 << 20
 FILES_AT_ONCE = 250
 ROW_GROUP_ROWS = 1 << 18
+MOST_THREADS = 8
 _Destination = tuple[Partition, Style, bytes]
+T = TypeVar("T")
+
+
+class _Stopped(Exception):
+    """Another task has failed, or the statement was interrupted."""
+
+
+def in_parallel(duck: Duck, draft: RowDraft, work: Callable[[T, "Output"], None], tasks: Iterable[T]) -> None:
+    """Give each task an output of its own. New files sort in the order of their tasks."""
+    stop = Event()
+
+    def run(number: int, task: T) -> None:
+        work(task, output := Output(duck, draft, number, stop))
+        output.close()
+
+    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+        try:
+            list(pool.map(run, count(), tasks))
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
 
 
 class Output:
     """One thread's files on their way into a draft. Nothing is complete before `close`."""
 
-    def __init__(self, duck: Duck, draft: RowDraft) -> None:
-        self._duck, self._draft = duck, draft
+    def __init__(self, duck: Duck, draft: RowDraft, task: int, stop: Event) -> None:
+        self._duck, self._draft, self._stop = duck, draft, stop
+        self._names = (f"part-{draft.stamp}-{task:05}-{number:05}.parquet" for number in count())
         self._rows: dict[_Destination, list[pa.Table]] = defaultdict(list)
         self._row_bytes: Counter[_Destination] = Counter()
         self._held = 0
         self._files: dict[Parts, Path | None] = {}
         self._file_bytes = 0
+
+    def proceed(self) -> None:
+        """Raises if the work is no longer wanted."""
+        if self._stop.is_set():
+            raise _Stopped
 
     def add_rows(self, rows: pa.Table, keys: Sequence[str], texts: Sequence[pa.Array], style: Style) -> None:
         """`texts` has a column for each key: every row's partition value, as text."""
@@ -57,13 +89,14 @@ class Output:
         self._store()
 
     def _write(self, destination: _Destination) -> None:
+        self.proceed()
         partition, style, _ = destination
         rows = pa.concat_tables(self._rows.pop(destination))
         self._held -= self._row_bytes.pop(destination)
         directory = self._draft.directory_for(partition)
         with style.writer(local := self._duck.new_file(), rows.schema) as writer:
             writer.write_table(rows, ROW_GROUP_ROWS)
-        self.add_file((*directory, f"part-{uuid.uuid4().hex}.parquet"), local)
+        self.add_file((*directory, next(self._names)), local)
 
     def _store(self) -> None:
         self._draft.store(self._files)

@@ -9,11 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clonefs.catalog import nodes, objects
+from clonefs.catalog import nodes, objects, tree
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import SchemaId
 from clonefs.errors import Refused, Superseded
@@ -42,21 +43,36 @@ class Rows:
         self.name = str(opened.state.name)
         totals, metadata = self.state.totals, self.state.metadata
         columns.require_plain_rows(self.name, totals, metadata)
-        self.files = opened.data_files() if files is None else list(files)
+        self._chosen = None if files is None else list(files)
         self.schema = schema or duck.engine.read(lambda snap: columns.table_schema(snap, totals, metadata))
         self.partition_columns = columns.partition_columns(totals, metadata)
         bodies = duck.engine.read(lambda snap: objects.load_schemas(snap, totals.schemas))
         self.file_schemas = {number: load_schema(body) for number, body in bodies.items()}
         self._is_value = cache(self._is_value_of)
+        if totals.uncounted:
+            self._require_footers()
+        if not self.schema.names:
+            raise Refused(f"{self.name} has no columns yet. Write a Parquet file into it, or add a column.")
+        for one in (self.schema, *self.file_schemas.values()):
+            require_distinct(self.name, one.names)
+
+    @cached_property
+    def files(self) -> list[TableFile]:
+        return self.opened.data_files() if self._chosen is None else self._chosen
+
+    def first_file(self) -> TableFile | None:
+        """Of the table, without listing the others."""
+        root = self.state.root
+        return self.duck.engine.read(
+            lambda snap: next(reading.with_objects(snap, islice(tree.data_files(snap, root), 1)), None)
+        )
+
+    def _require_footers(self) -> None:
         if unknown := next((file for file in self.files if file.entry.schema is None), None):
             raise Refused(
                 f"the rows of {self.name} are unknown: the footer of {'/'.join(unknown.path)} is encrypted or"
                 " cannot be parsed. Read its files by their paths."
             )
-        if not self.schema.names:
-            raise Refused(f"{self.name} has no columns yet. Write a Parquet file into it, or add a column.")
-        for one in (self.schema, *self.file_schemas.values()):
-            require_distinct(self.name, one.names)
 
     @cached_property
     def view(self) -> str:
@@ -76,8 +92,7 @@ class Rows:
     @cached_property
     def types(self) -> dict[str, str]:
         """Each column's type in DuckDB."""
-        found = self.duck.types(f"FROM {self.view}") if self.files else self._nominal_types
-        return dict(zip(self.schema.names, found.values(), strict=True))
+        return sql_types(self.duck, self.schema)
 
     def schema_in(self, file: TableFile) -> pa.Schema:
         assert file.entry.schema is not None
@@ -115,10 +130,6 @@ class Rows:
     @cached_property
     def _positions(self) -> dict[str, int]:
         return {name: position for position, name in enumerate(self.schema.names)}
-
-    @cached_property
-    def _nominal_types(self) -> dict[str, str]:
-        return sql_types(self.duck, self.schema)
 
     @cached_property
     def _globs(self) -> dict[tuple[SchemaId, tuple[str, ...]], str]:
@@ -164,11 +175,11 @@ class Rows:
             return name
         elif _has_fractions(found) and (pa.types.is_integer(field.type) or pa.types.is_decimal(field.type)):
             problem = literal(f"a file of {self.name} has a value of {field.name} that is no {field.type}")
-            rounded = f"CAST({name} AS {self._nominal_types[field.name]}) <> {name}"
+            rounded = f"CAST({name} AS {self.types[field.name]}) <> {name}"
             value = f"CASE WHEN {rounded} THEN error({problem}) ELSE {name} END"
         else:
             value = name
-        return f"CAST({value} AS {self._nominal_types[field.name]}) AS {name}"
+        return f"CAST({value} AS {self.types[field.name]}) AS {name}"
 
 
 def open_together(duck: Duck, names: Sequence[Name]) -> list[OpenTable]:

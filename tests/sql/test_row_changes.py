@@ -12,7 +12,7 @@ import pytest
 from lakes import contents, import_files, parquet, put
 
 from clonefs.errors import Conflict, InvalidInput, Refused
-from clonefs.tables import rewriting, row_changes, row_writing
+from clonefs.tables import row_changes, row_writing
 
 COLUMNS = """id BIGINT, price DECIMAL(20, 4), seen TIMESTAMPTZ, ratio DOUBLE, flag BOOLEAN, key UUID,
     tags VARCHAR[], info STRUCT(a INTEGER, b DECIMAL(5, 2)[]), extra MAP(VARCHAR, DATE),
@@ -77,6 +77,7 @@ def rows(lake, sql):
 def test_random_changes_match_a_native_table(lake, seed, monkeypatch):
     monkeypatch.setattr(row_writing, "ROW_GROUP_ROWS", 3)
     monkeypatch.setattr(row_writing, "FILES_AT_ONCE", 4)
+    monkeypatch.setattr(row_changes, "_TASK_ROWS", 16)
     rng, native = random.Random(seed), duckdb.connect()
     values = ", ".join(choices[0] for choices in VALUES.values()).replace("id + 1000", "id")
     first = f"INSERT INTO t SELECT {values} FROM range(60) AS r(id)"
@@ -163,6 +164,15 @@ def test_files_keep_their_exact_types(lake, tmp_path):
     assert rows(lake, "SELECT id, kind FROM a.b.t") == [(None, "new")] * 2
 
 
+def test_struct_with_a_required_field_may_be_null(lake):
+    kind = pa.struct([pa.field("x", pa.int64(), nullable=False)])
+    import_files(lake, "a.b.t", {"f": parquet(s=pa.array([{"x": 1}], kind))})
+    lake.sql("INSERT INTO a.b.t VALUES (NULL), ({'x': 2})")
+    with pytest.raises(InvalidInput):
+        lake.sql("INSERT INTO a.b.t VALUES ({'x': NULL})")
+    assert rows(lake, "FROM a.b.t ORDER BY s") == [({"x": 1},), ({"x": 2},), (None,)]
+
+
 def test_files_with_different_columns_are_a_union(lake):
     import_files(lake, "a.b.t", {"1": parquet(a=pa.array([1], pa.int8())), "2": parquet(a=[2], b=["x"])})
     lake.sql("UPDATE a.b.t SET a = 1000 WHERE b IS NULL; DELETE FROM a.b.t WHERE b = 'x'")
@@ -195,6 +205,13 @@ def test_joins_and_with_clauses_choose_rows(lake):
         lake.sql("UPDATE t SET n = u.n FROM u")
 
 
+@pytest.mark.parametrize("column", ["n", "rowid"])
+def test_new_rows_keep_their_order(lake, monkeypatch, column):
+    monkeypatch.setattr(row_changes, "_TASK_ROWS", 3)
+    lake.sql(f"CREATE TABLE t AS SELECT -range AS {column} FROM range(10); INSERT INTO t VALUES (-10)")
+    assert rows(lake, "FROM t") == [(-n,) for n in range(11)]
+
+
 def test_failing_change_lands_nothing(lake, orders):
     for sql in ["UPDATE {} SET id = CASE WHEN id < 299 THEN '1' ELSE 'x' END", "INSERT INTO {} VALUES (1)"]:
         with pytest.raises(InvalidInput) as failure:
@@ -219,7 +236,7 @@ def test_table_larger_than_memory_is_changed(lake, monkeypatch):
     """300 MB of values, with 100 MB for DuckDB and a watch on Arrow's memory."""
     monkeypatch.setenv("CLONEFS_SQL_MEMORY", "100MB")
     monkeypatch.setattr(row_writing, "BUFFER_BYTES", 8 << 20)
-    monkeypatch.setattr(rewriting, "MOST_THREADS", 1)
+    monkeypatch.setattr(row_writing, "MOST_THREADS", 1)
     peak, add_file = [], row_writing.Output.add_file
     monkeypatch.setattr(
         row_writing.Output,

@@ -361,6 +361,7 @@ def test_what_is_not_supported_is_refused_by_name(lake, orders, sql, named):
         "DELETE FROM a.b.t WHERE x AND^",
         "INSERT INTO a.b.t VALUES (1) ^(2)",
         "^SELEKT 1",
+        "SELECT 1 FROM t" + " JOIN t" * 40 + "^",
         "COMMENT ON TABLE a.b.t IS ^'open",
         "DROP TABLE a.b.t ^now",
         "SELECT ^x VERSION AS OF 1",
