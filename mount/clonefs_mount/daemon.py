@@ -92,7 +92,7 @@ async def _serve(
     assert root is not None
     inodes, kernel, reads = Inodes(backend, root), KernelCaches(), Reads(backend)
     follower, storer = Follower(backend, inodes, kernel, seq), Storer(backend, inodes, reads, kernel)
-    files = Files(backend, inodes, reads, storer, staging)
+    files = Files(backend, inodes, follower, reads, storer, staging)
     namer = Namer(backend, inodes, files, follower, kernel)
     handlers = Handlers(backend, inodes, Browser(backend, inodes, follower), namer, files, reads)
     control = Control(backend, inodes, files, storer, follower, kernel)
@@ -116,7 +116,9 @@ async def _serve(
         on_start()
         async with trio.open_nursery() as files.jobs:
             await _until_one_ends(session, chores)
-            if not settings.private:
+            if settings.private:
+                storer.is_discarding = True
+            else:
                 await files.abandon()
 
 

@@ -19,6 +19,7 @@ from clonefs.errors import ClonefsError, Collected, Refused
 from clonefs.files.staging import StagedFile
 from clonefs.tables import history, operations
 from clonefs_mount.backend import Backend
+from clonefs_mount.follower import Follower
 from clonefs_mount.inodes import Inode, Inodes
 from clonefs_mount.open_file import OpenFile
 from clonefs_mount.reads import Reads
@@ -41,9 +42,17 @@ class Files:
     #: Where work goes on after a request has been answered.
     jobs: trio.Nursery
 
-    def __init__(self, backend: Backend, inodes: Inodes, reads: Reads, storer: Storer, staging: Path) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        inodes: Inodes,
+        follower: Follower,
+        reads: Reads,
+        storer: Storer,
+        staging: Path,
+    ) -> None:
         self._backend, self._inodes, self._reads, self._storer = backend, inodes, reads, storer
-        self._staging = staging
+        self._follower, self._staging = follower, staging
         self._changing: set[Inode] = set()
         #: Threads that got `ESTALE` and are walking their path again. The kernel tries only twice.
         self._retrying: TTLCache[int, None] = TTLCache(1024, _RETRY_SECONDS)
@@ -75,10 +84,13 @@ class Files:
         name = inode.parent, inode.entry.name
         retrying = self._reserved.get(name) == thread
         try:
-            table = None if inode.unlinked else await self._prepare_overwrite(inode, caller)
+            table = None if inode.unlinked else await self._prepare_overwrite(inode, flags, caller)
             await outlast(inode.entry.attributes.mtime)
             if flags & os.O_TRUNC and not retrying:
                 await self._spare_readers(inode, thread)
+            # With nothing awaited in between: from here on the follower leaves the inode its name.
+            if not inode.unlinked:
+                inode.where()
             file = self.begin_writing(inode, table, caller)
             if flags & os.O_TRUNC:
                 try:
@@ -91,20 +103,22 @@ class Files:
             if retrying:
                 self._reserved.pop(name, None)
 
-    async def _prepare_overwrite(self, inode: Inode, caller: Actor) -> ItemId:
+    async def _prepare_overwrite(self, inode: Inode, flags: int, caller: Actor) -> ItemId:
         """Before the table counts as being written, so that what others wrote becomes a whole version."""
 
         def check(snap: Snapshot) -> bool:
             return history.holds_work_of_others(operations.writable_table(snap, location), caller.process)
 
         location = inode.location()
-        if await self._backend.read(check) and inode.is_stored and inode.writer != caller.process:
+        holds_work_of_others, behind = await self._follower.read(check)
+        if behind and not flags & os.O_TRUNC:
+            # An append must not start from bytes that another host has just replaced.
+            await self._follower.catch_up()
+        if holds_work_of_others and inode.is_stored and inode.writer != caller.process:
             await self._backend.write(
                 lambda txn: operations.keep_work_of_others(txn, operations.writable_table(txn, location)),
                 caller,
             )
-        if not inode.unlinked:
-            inode.where()
         return location.item
 
     async def _spare_readers(self, inode: Inode, thread: int) -> None:

@@ -34,6 +34,8 @@ class Storer:
         self._backend, self._inodes, self._reads, self._kernel = backend, inodes, reads, kernel
         self._uploads = trio.CapacityLimiter(_UPLOADS_AT_ONCE)
         self._failures: list[tuple[str, Path | None]] = []
+        #: Once a `run` has ended, nobody wants the uploads that have not begun.
+        self.is_discarding = False
 
     def failures(self) -> list[str]:
         """Why files were not stored, but for those whose kept bytes have been dealt with."""
@@ -57,7 +59,11 @@ class Storer:
         """Return once the store has the bytes and the catalog the entry."""
         async with file.lock:
             try:
-                while file.is_pending and inode.place() and not file.failed:
+                while file.is_pending and not (file.failed or inode.unlinked or self.is_discarding):
+                    if inode.place() is None:
+                        if file.new_bytes:
+                            raise NotFound("its table or directory was removed or replaced while it was open")
+                        break
                     await (self._store_bytes if file.new_bytes else self._store_attributes)(inode, file)
             except Exception as error:
                 await self.give_up(inode, file, error, keep=True)
@@ -77,9 +83,11 @@ class Storer:
         def commit(uploads: Uploads) -> None:
             trio.from_thread.run(self._name, inode, file, uploads)
 
-        await trio.to_thread.run_sync(
-            self._backend.engine.uploader.store, [staged.path], commit, limiter=self._uploads
-        )
+        def upload() -> None:
+            if not self.is_discarding:
+                self._backend.engine.uploader.store([staged.path], commit)
+
+        await trio.to_thread.run_sync(upload, limiter=self._uploads)
 
     async def _name(self, inode: Inode, file: OpenFile, uploads: Uploads) -> None:
         def put(txn: Transaction) -> StoredObject | None:

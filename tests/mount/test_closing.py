@@ -119,6 +119,24 @@ def test_a_file_whose_table_was_dropped_under_it_is_kept(lake, table):
     assert [Path(kept).read_bytes() for kept in lake.status().kept_files] == [b"precious"]
 
 
+def test_a_file_whose_table_was_removed_and_made_again_under_it_is_kept(lake, table, mount_volume):
+    elsewhere = mount_volume(lake).path / "db/s/t"
+    with fails_with(errno.EIO), open(table / "f", "wb") as file:
+        file.write(b"precious")
+        elsewhere.rmdir()
+        eventually(lambda: not table.exists())
+        table.mkdir()
+    assert [Path(kept).read_bytes() for kept in lake.status().kept_files] == [b"precious"]
+
+
+def test_an_append_starts_from_what_another_mount_has_just_closed(lake, table, mount_volume):
+    (table / "f").write_bytes(b"")
+    for turn, directory in enumerate([mount_volume(lake).path / "db/s/t", table] * 5):
+        with open(directory / "f", "a") as file:
+            file.write(str(turn))
+    assert contents(lake, "db.s.t") == {"f": b"0123456789"}
+
+
 def test_a_file_that_is_open_for_writing_is_not_in_a_clone(lake, orders, orders_path):
     with open(orders_path / "new.parquet", "wb", buffering=0) as file:
         file.write(parquet(id=[1])[:-8])

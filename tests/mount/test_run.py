@@ -1,5 +1,6 @@
 """`clonefs run`: all of a job's writes, or none."""
 
+import math
 import os
 import pty
 import signal
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from faulty_proxy import Fault
 from lakes import CLONEFS, command, contents, eventually, import_files, stored_objects
 
 from clonefs.tables import mounts
@@ -117,6 +119,17 @@ def test_a_job_that_does_not_end_well_changes_nothing_and_leaks_nothing(lake, en
     assert (state(lake), stored_objects(lake)) == (before, objects)
     assert list((lake.directory / "staging").iterdir()) == []
     assert not any(mount.volume == lake.directory for mount in mounts.mounted())
+
+
+def test_a_failed_job_does_not_wait_for_uploads_that_have_not_begun(faulty_minio, make_volume):
+    lake = make_volume("distant", store="faulty_minio")
+    faulty_minio.inject(Fault.LATE, math.inf, "PUT", "/data/")
+    run(
+        lake,
+        "mkdir -p {root}/db/s/t; for n in $(seq 320); do echo $n > {root}/db/s/t/$n; done; exit 4",
+        status=4,
+    )
+    assert 0 < sum("/data/" in request.target for request in faulty_minio.requests) < 320
 
 
 def test_keep_makes_clones_of_a_failed_jobs_tables(lake):
