@@ -1,6 +1,7 @@
 """Three mounts of one volume at work, while their daemons, PostgreSQL and MinIO are killed and paused."""
 
 import argparse
+import errno
 import hashlib
 import itertools
 import os
@@ -23,6 +24,7 @@ from pathlib import Path
 from local_servers import Minio, Postgres, S3Server, use_local_credentials
 
 import clonefs
+from clonefs.catalog import leases
 from clonefs.errors import ClonefsError, NotFound
 
 HOSTS = 3
@@ -101,7 +103,7 @@ class Worker:
         self.random = random.Random(f"{seed} {number}")
         self.names = (f"db/{self.host.name}/t{count}" for count in itertools.count(1))
         self.outcome = Outcome({f"db/{self.host.name}/t0": {}})
-        self.held: list[tuple[Host, int, bytes]] = []
+        self.held: list[tuple[Host, int | None, int, bytes]] = []
         #: Tables whose clone or drop failed, and so may or may not exist.
         self.doubtful: list[str] = []
 
@@ -117,7 +119,7 @@ class Worker:
                 except (OSError, ClonefsError):
                     self.outcome.tally["failed"] += 1
                     time.sleep(0.05)
-        for _, descriptor, _ in self.held:
+        for *_, descriptor, _ in self.held:
             with suppress(OSError):
                 os.close(descriptor)
         return self.outcome
@@ -133,6 +135,10 @@ class Worker:
 
     def any_host(self) -> Host:
         return self.random.choice([host for host in self.hosts if not host.paused.exists()])
+
+    def lease_of(self, host: Host) -> int | None:
+        everyone = self.volume.engine.read(leases.everyone)
+        return max((lease.id for lease in everyone if lease.holder.hostname == host.name), default=None)
 
     def pick(self) -> tuple[str, set[int | None]]:
         table, name = self.random.choice(list(self.outcome.tables)), f"f{self.random.randrange(12)}"
@@ -169,21 +175,30 @@ class Worker:
         assert found in possible, f"{path} holds {found} on {self.host.name}, not one of {possible}"
 
     def read_any(self) -> None:
-        with self.mounted(self.any_host()) as top:
-            tables = list((top / "db" / self.random.choice(self.hosts).name).iterdir())
+        host = self.any_host()
+        # Not that host's own tables: there, as on any file system, a file shows while it is being written.
+        owner = self.random.choice([other for other in self.hosts if other is not host])
+        with self.mounted(host) as top:
+            tables = list((top / "db" / owner.name).iterdir())
             for path in self.random.choice(tables).iterdir():
                 read_seed(path)
 
     def hold(self) -> None:
         """Read the rest of a file long after its start, when it has likely been replaced and collected."""
         if len(self.held) > 8 and not self.held[0][0].paused.exists():
-            _, descriptor, start = self.held.pop(0)
-            with open(descriptor, "rb") as file:
-                seed_of(start + file.read(), "a file that was held open")
+            host, lease, descriptor, start = self.held.pop(0)
+            try:
+                with open(descriptor, "rb") as file:
+                    seed_of(start + file.read(), "a file that was held open")
+            except OSError as error:
+                outlived = lease is None or lease != self.lease_of(host)
+                assert outlived or error.errno != errno.EIO, f"{host.name} lost an open file under its lease"
+                raise
         host, (path, _) = self.any_host(), self.pick()
+        lease = self.lease_of(host)
         with self.mounted(host) as top, suppress(FileNotFoundError), open(top / path, "rb", 0) as file:
             start = file.read(_HEADER.size)
-            self.held.append((host, os.dup(file.fileno()), start))
+            self.held.append((host, lease, os.dup(file.fileno()), start))
 
     def clone(self) -> None:
         if len(tables := self.outcome.tables) < 4:

@@ -107,7 +107,12 @@ class Lease:
     def renew(self) -> None:
         with self._renewing:
             if not self._closed.is_set():
+                before = self.id
                 self.id, self._seen, self._reported = self._catalog.write(self._report, bookkeeping=True)
+                if before not in (None, self.id):
+                    log.info(
+                        "the lease ended while this process was silent: files that were open may be gone"
+                    )
                 self._renewed = time.monotonic()
 
     def catch_up(self) -> None:
