@@ -20,6 +20,7 @@ from clonefs.errors import ClonefsError, InvalidInput, NoSpace
 from clonefs.files.reader import OpenObject
 from clonefs.files.workspace import Workspace
 from clonefs.tables.engine import Engine
+from clonefs.tables.object_file import ObjectFile
 
 _PROTOCOL = "clonefsrows"
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -73,34 +74,19 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-class Stream:
-    """An object as the file that DuckDB and pyarrow expect. Both lock around each `seek` and `read`."""
-
-    closed = False
+class Stream(ObjectFile):
+    """Notes each failure of a read, since DuckDB passes on only the text of an exception."""
 
     def __init__(self, source: OpenObject, size: int, failures: list[ClonefsError]) -> None:
-        self._source, self._size, self._failures = source, size, failures
-        self._position = 0
+        super().__init__(source, size, None)
+        self._failures = failures
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
+    def read_at(self, offset: int, size: int) -> bytes | memoryview:
         try:
-            data = self._source.read(self._position, self._size if size < 0 else size)
+            return super().read_at(offset, size)
         except ClonefsError as error:
-            # DuckDB passes on only the text of an exception.
             self._failures.append(error)
             raise
-        self._position += len(data)
-        return bytes(data)
-
-    def close(self) -> None:
-        self.closed = True
 
 
 #: A file's size, and how to open it.

@@ -205,7 +205,7 @@ def open_together(duck: Duck, names: Sequence[Name]) -> list[OpenTable]:
 
 def sql_types(duck: Duck, schema: pa.Schema) -> dict[str, str]:
     """The types that DuckDB gives these columns when it finds them in a Parquet file."""
-    pq.write_table(schema.empty_table(), empty := io.BytesIO())
+    pq.ParquetWriter(empty := io.BytesIO(), schema).close()
     data = empty.getvalue()
     glob = duck.serve([("empty", (len(data), lambda: io.BytesIO(data)))])
     return dict(zip(schema.names, duck.types(f"FROM read_parquet({literal(glob)})").values(), strict=True))

@@ -1,6 +1,7 @@
 """INSERT, UPDATE and DELETE, against a native DuckDB table and plain readers of the files."""
 
 import random
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -162,6 +163,14 @@ def test_files_keep_their_exact_types(lake, tmp_path):
     assert [file.schema.column(3).physical_type for file in files] == ["INT32"] * 2
     lake.sql("UPDATE a.b.t SET id = NULL, kind = 'new'")
     assert rows(lake, "SELECT id, kind FROM a.b.t") == [(None, "new")] * 2
+
+
+def test_uuid_and_json_keep_their_types_at_any_depth(lake):
+    key = uuid.UUID(int=7)
+    lake.sql(f"CREATE TABLE t AS SELECT ['{key}'::UUID] AS keys, '[1]'::JSON AS doc, NULL AS none")
+    lake.sql("INSERT INTO t FROM t; UPDATE t SET keys = keys || keys, none = 1")
+    found = rows(lake, "SELECT keys, typeof(keys), doc, typeof(doc), none FROM t")
+    assert found == [([str(key)] * 2, "UUID[]", "[1]", "JSON", 1)] * 2
 
 
 def test_struct_with_a_required_field_may_be_null(lake):

@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import struct
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -271,6 +272,14 @@ def test_grants_are_acl_entries(lake, orders):
         lake.sql(f'DENY ALL ON {ORDERS} TO "{pwd.getpwuid(os.geteuid()).pw_name}"')
 
 
+def test_grant_shows_in_a_mount_as_an_acl(lake, orders, mnt):
+    lake.sql(f"GRANT ALL ON {ORDERS} TO 4001; DENY SELECT ON {ORDERS} TO GROUP 4002")
+    entries = set(
+        struct.iter_unpack("<HHI", os.getxattr(mnt / "prod/silver/orders", "system.posix_acl_access")[4:])
+    )
+    assert {(0x02, 7, 4001), (0x08, 0, 4002)} <= entries
+
+
 def test_short_names_lie_in_the_chosen_database(lake):
     lake.sql("CREATE TABLE dbo.orders AS SELECT 1 AS n; CREATE TABLE default.order AS SELECT 3 AS n")
     lake.sql("CREATE TABLE dbo.orders AS SELECT 2 AS n", database="dev")
@@ -361,7 +370,7 @@ def test_what_is_not_supported_is_refused_by_name(lake, orders, sql, named):
         "DELETE FROM a.b.t WHERE x AND^",
         "INSERT INTO a.b.t VALUES (1) ^(2)",
         "^SELEKT 1",
-        "SELECT 1 FROM t" + " JOIN t" * 40 + "^",
+        "SELECT 1 FROM t" + " JOIN t" * 40 + " JOIN ^t",
         "COMMENT ON TABLE a.b.t IS ^'open",
         "DROP TABLE a.b.t ^now",
         "SELECT ^x VERSION AS OF 1",
