@@ -1,5 +1,6 @@
 """Which parts of which columns a scan reads."""
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from statistics import median_high
@@ -9,9 +10,12 @@ from clonefs.files.shape import Shape
 _STEP = 8 << 10
 _SLACK = 64 << 10
 _JOINED_GAP = 64 << 10  # cheaper to fetch than a request is to make
+_WIDEST_JOINED_GAP = 256 << 10
 _TRIFLE = 32 << 10  # not worth the risk of a request of its own
 _LONGEST_PART = 8 << 20  # the rest of a longer chunk is read ahead when the reader gets there
-_SAMPLES = 8
+_SAMPLES = 40
+_JUDGED = 8
+_GUESSES = 8
 _HALF_LIFE = 12  # in stripes
 
 # Against the column that is read most. The first is low because several queries may share a table.
@@ -43,6 +47,7 @@ class Pattern:
         self.revision = 0
         self._columns: dict[int, _Column] = {}
         self._wanted: dict[int, tuple[int, int]] = {}
+        self._guesses: Counter[int] = Counter()
         self._stripes = 0
         self._changed = False
 
@@ -62,6 +67,12 @@ class Pattern:
             sample.whole = sample.head + sample.tail >= min(high - low, _LONGEST_PART)
             self._changed = True
 
+    def may_guess(self, shape: Shape, chunk: int) -> bool:
+        """Whether to take a chunk as read whole before it is. Soon only what was really read counts."""
+        column = shape.columns[chunk % len(shape.columns)]
+        self._guesses[column] += 1
+        return self._guesses[column] <= _GUESSES
+
     def age(self) -> None:
         """Note that another stripe was begun. Columns that are no longer read drop out."""
         self._stripes += 1
@@ -80,15 +91,11 @@ class Pattern:
         grew = False
         for key, column in self._columns.items():
             samples = list(column.samples.values())
-            whole = [sample for sample in samples if sample.whole]
-            if whole and column.stripes * len(whole) / len(samples) >= _WHOLE_SHARE * most:
-                head, tail = max(sample.head + sample.tail for sample in whole), 0
-            else:
-                head = _usual([sample.head for sample in samples])
-                tail = _usual([sample.tail for sample in samples])
-                share = _WHOLE_SHARE if head + tail <= _TRIFLE else _PARTIAL_SHARE
-                if column.stripes < share * most:
-                    continue
+            # The newest show a change first. Only the oldest are sure to be finished when many threads read.
+            views = [_parts(column.stripes / most, some) for some in (samples[:_JUDGED], samples[-_JUDGED:])]
+            head, tail = max(views, key=sum)
+            if not head + tail:
+                continue
             self._wanted[key] = head, tail = _rounded(head), _rounded(tail)
             known = before.get(key, (0, 0))
             grew |= head > known[0] or tail > known[1]
@@ -110,7 +117,7 @@ class Pattern:
                 for start, end in ((low, min(high, low + head)), (max(low, high - tail), high)):
                     if start == end:
                         continue
-                    if joined and start - joined[-1][1] <= _JOINED_GAP:
+                    if joined and _is_worth_joining(*joined[-1], start):
                         start = min(start, joined.pop()[0])
                     joined.append((start, end))
         return joined
@@ -124,6 +131,19 @@ class Pattern:
                 del column.samples[next(iter(column.samples))]
             sample = column.samples[row_group] = _Sample()
         return sample
+
+
+def _is_worth_joining(start: int, end: int, next_start: int) -> bool:
+    return next_start - end <= min(_JOINED_GAP + (end - start) // 4, _WIDEST_JOINED_GAP)
+
+
+def _parts(share: float, samples: list[_Sample]) -> tuple[int, int]:
+    """The head and tail to fetch of a column that is touched `share` as often as any."""
+    whole = [sample for sample in samples if sample.whole]
+    if whole and share * len(whole) / len(samples) >= _WHOLE_SHARE:
+        return max(sample.head + sample.tail for sample in whole), 0
+    head, tail = _usual([sample.head for sample in samples]), _usual([sample.tail for sample in samples])
+    return (head, tail) if share >= (_WHOLE_SHARE if head + tail <= _TRIFLE else _PARTIAL_SHARE) else (0, 0)
 
 
 def _usual(lengths: list[int]) -> int:

@@ -21,7 +21,9 @@ FilePath = tuple[str, ...]
 Following = Callable[[FilePath, int], list[tuple[FilePath, StoredObject]]]
 
 _FOOTER_GUESS = 64 << 10
-_FIRST_WINDOW = 8
+_PADDING = 64 << 10
+_FIRST_WINDOW = 24
+_NEAR = 16
 _WIDEST_WINDOW = 128
 _WINDOW_BYTES = 32 << 20
 _ALWAYS_PREDICTED = 2
@@ -45,6 +47,15 @@ def widen(size: int, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
+@dataclass(slots=True)
+class _Planned:
+    """What was asked for of one stripe, as of a revision of the pattern."""
+
+    revision: int = -1
+    size: int = 0
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+
+
 @dataclass(eq=False, slots=True)
 class _File:
     path: FilePath
@@ -54,7 +65,7 @@ class _File:
     footer_read: bool = False
     edges_planned: tuple[int, int] | None = None
     runs: list[Run] = field(default_factory=list)
-    stripes_planned: dict[int, tuple[int, int]] = field(default_factory=dict)  # revision, bytes
+    stripes_planned: dict[int, _Planned] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -119,6 +130,7 @@ class Planner:
         self._wants: list[Want] = []
         self._latest_stripe: tuple[_File, int] | None = None
         self._latest_opened: _File | None = None
+        self._planned_for = (0, 0)
         self._stride = 0
 
     def observe(self, path: FilePath, obj: StoredObject, start: int, end: int) -> None:
@@ -141,24 +153,30 @@ class Planner:
             if ahead := run.read_ahead(shape, file.size, copying=run.start == 0 and not file.footer_read):
                 self._want(file, *ahead)
             self._read_columns(file, shape, run, start, end)
+            if (run.start, run.end) == (start, end):
+                self._guess(file, shape, run)
 
     def plan(self) -> Iterator[Want]:
         """What to fetch for the reads observed since the last call, the most pressing first."""
         yield from self._drain()
         stripes, self._stripes_to_plan = self._stripes_to_plan, {}
         files, self._openings_to_plan = self._openings_to_plan, []
-        latest, self._latest_stripe = self._latest_stripe, None
-        if latest and self._stripes.window:
-            revision = self._pattern.revision
+        if self._latest_stripe and self._stripes.window:
             self._pattern.settle()
-            if self._pattern.revision != revision:
-                stripes[latest] = None
+            if self._planned_for != (outlook := (self._pattern.revision, self._stripe_reach)):
+                self._planned_for = outlook
+                stripes[self._latest_stripe] = None
         for file, stripe in stripes:
             self._plan_stripes(file, stripe)
             yield from self._drain()
         for file in files:
             self._plan_openings(file)
             yield from self._drain()
+
+    @property
+    def _stripe_reach(self) -> int:
+        """A reader that has been opening file after file is going to scan them too."""
+        return max(self._stripes.reach, self._openings.reach)
 
     def _drain(self) -> list[Want]:
         wants, self._wants = self._wants, []
@@ -189,6 +207,14 @@ class Planner:
                     self._openings.window = max(self._openings.window, distance)
                 return
 
+    def _guess(self, file: _File, shape: Shape, run: Run) -> None:
+        """Learning a long chunk from the kernel's short reads alone would take a round trip for each."""
+        chunk = run.cut_chunk(shape)
+        if chunk is not None and self._pattern.may_guess(shape, chunk):
+            end = run.expect(shape, chunk, file.size)
+            self._want(file, run.end, end)
+            self._pattern.learn(file.path, shape, run.end, end, run.start)
+
     def _read_columns(self, file: _File, shape: Shape, run: Run, start: int, end: int) -> None:
         self._pattern.learn(file.path, shape, start, end, run.start)
         first = last = run.first_stripe(shape)
@@ -210,26 +236,29 @@ class Planner:
     def _plan_stripes(self, origin: _File, first: int) -> None:
         budget = _WINDOW_BYTES
         window = self._stripes.window_at(origin.path, first)
-        for file, stripe, levels in islice(self._stripes_from(origin, first), window):
-            if budget <= 0 or levels > self._stripes.reach:
+        for step, (file, stripe, levels) in enumerate(islice(self._stripes_from(origin, first), window)):
+            if budget <= 0 or levels > self._stripe_reach:
                 return
             self._stripes.predict(file.path, stripe, levels)
             if file is not origin and stripe == 0:
                 budget -= self._plan_edges(file)
-            budget -= self._plan_stripe(file, stripe)
+            budget -= self._plan_stripe(file, stripe, near=step < _NEAR)
 
-    def _plan_stripe(self, file: _File, stripe: int) -> int:
+    def _plan_stripe(self, file: _File, stripe: int, *, near: bool) -> int:
         if file.size <= SMALL_FILE:
             return 0
-        revision, size = file.stripes_planned.get(stripe, (-1, 0))
-        if revision != self._pattern.revision:
-            size = 0
-            for start, end in self._pattern.ranges(self._shape(file), stripe):
-                if size < _WINDOW_BYTES:
-                    self._want(file, start, min(end, start + _WINDOW_BYTES))
-                    size += end - start
-            file.stripes_planned[stripe] = self._pattern.revision, size
-        return size
+        planned = file.stripes_planned.get(stripe) or file.stripes_planned.setdefault(stripe, _Planned())
+        # Following each small change of the pattern through the whole window would take a request a sliver.
+        if planned.revision != self._pattern.revision and (near or not planned.ranges):
+            planned.revision, planned.size, shape = self._pattern.revision, 0, self._shape(file)
+            for start, end in self._pattern.ranges(shape, stripe):
+                if planned.size >= _WINDOW_BYTES:
+                    break
+                planned.size += end - start
+                if not any(low <= start and end <= high for low, high in planned.ranges):
+                    planned.ranges.append((start, padded := min(file.size, _padded(shape, start, end))))
+                    self._want(file, start, min(padded, start + _WINDOW_BYTES))
+        return planned.size
 
     def _plan_openings(self, origin: _File) -> None:
         budget = _WINDOW_BYTES
@@ -294,6 +323,12 @@ class Planner:
         if shape is None:
             shape = self._shapes[file] = shape_of(file.obj.content)
         return shape
+
+
+def _padded(shape: Shape, start: int, end: int) -> int:
+    """The kernel's spill varies, and a read that misses by one block waits as long as any."""
+    ends_in_spill = end - start > LEAST_SPILL and shape.bounds[shape.chunk_at(end)] != end
+    return end + _PADDING * ends_in_spill
 
 
 def _levels_up(origin: FilePath, other: FilePath) -> int:

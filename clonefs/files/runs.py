@@ -9,6 +9,11 @@ SPILL_BACK = 128 << 10
 LEAST_SPILL = 320 << 10
 _MOST_SPILL = 2560 << 10
 
+_PAGE = 4096
+_KERNEL_READ = 128 << 10
+#: What the kernel usually adds to the end of a read that is longer than one of its own.
+_TRAIL = 2 * _KERNEL_READ
+_LONGEST_GUESS = 2 << 20
 _SLACK = 16 << 10
 _RUNS_PER_FILE = 64
 _LONGEST_READAHEAD = 24 << 20
@@ -29,6 +34,21 @@ class Run:
     def leaves_its_stripe(self, shape: Shape) -> bool:
         """Whether the program itself, and not only the kernel, has read on into another stripe."""
         return self.end > shape.stripe_start(self.first_stripe(shape) + 1) + self.spill
+
+    def cut_chunk(self, shape: Shape) -> int | None:
+        """For a run of one read: the chunk that the program is reading whole, if the kernel cut it short.
+
+        The kernel adds nothing to a first read, so one that starts with a chunk wants all that it touches.
+        """
+        starts_a_chunk = shape.bounds[shape.chunk_at(self.start + _PAGE - 1)] >= self.start
+        chunk = shape.chunk_at(self.end - _PAGE)
+        is_cut = self.end - self.start == _KERNEL_READ and self.end < shape.bounds[chunk + 1]
+        return chunk if starts_a_chunk and is_cut else None
+
+    def expect(self, shape: Shape, chunk: int, size: int) -> int:
+        """Where the run will end if it goes through `chunk`. The caller fetches up to there."""
+        self.planned_end = min(shape.bounds[chunk + 1] + _TRAIL, self.end + _LONGEST_GUESS, size)
+        return self.planned_end
 
     def read_ahead(self, shape: Shape, size: int, *, copying: bool) -> tuple[int, int] | None:
         """The next range to fetch, if it is time for one."""
@@ -55,7 +75,7 @@ class Run:
             return stripe_end + LEAST_SPILL + SPILL_BACK
         first, chunk = shape.chunk_at(self.start + SPILL_BACK), shape.chunk_at(self.end - 1)
         if chunk == first or self.end - shape.bounds[chunk] > self.spill:
-            return shape.bounds[chunk + 1]
+            return shape.bounds[chunk + 1] + (_TRAIL if self.spill == LEAST_SPILL else 0)
         beyond_first = self.end - shape.bounds[first + 1]
         if beyond_first > 2 * self.spill and self.end != shape.bounds[chunk + 1]:
             return min(stripe_end, self.end + beyond_first // 2)

@@ -37,7 +37,7 @@ class Scan:
         self.files = sorted(files, key=lambda file: file.path)
         self.planner = Planner(self.following)
         self.asked, self.fetched, self.prefetched = set(), set(), set()
-        self.reads = self.waits = 0
+        self.reads = self.waits = self.requests = 0
 
     def following(self, path, count):
         return [(file.path, file.obj) for file in self.files if file.path > path][:count]
@@ -51,11 +51,13 @@ class Scan:
             self.asked |= blocks
             if not blocks <= self.fetched:
                 self.waits += 1
+                self.requests += 1
                 self.fetched |= {(file.obj.key, block) for block in covering(*widen(file.size, at, stop))}
             self.planner.observe(file.path, file.obj, at, stop)
             for want in self.planner.plan():
                 assert 0 <= want.start < want.end <= want.obj.content.size
                 new = {(want.obj.key, block) for block in covering(want.start, want.end)} - self.fetched
+                self.requests += bool(new)
                 self.prefetched |= new
                 self.fetched |= new
 
@@ -66,7 +68,7 @@ class Scan:
         for group in range(file.groups) if groups is None else groups:
             for column in columns:
                 start, end = file.chunk(group, column)
-                self.read(file, start - spill // 2, end + spill)
+                self.read(file, start - spill // 2, end + spill, 128 * KB if spill else 4 * MB)
 
     @property
     def unused_bytes(self):
@@ -114,12 +116,36 @@ def test_huge_chunks_are_read_ahead_without_their_neighbours():
     assert scan.amplification < 1.1
 
 
+def kernel_reads(file, group, first, last):
+    """What a mount is asked for when a program reads adjoining chunks with one call."""
+    start, end = file.chunk(group, first)[0] & -4096, file.chunk(group, last)[1] + 128 * KB
+    return [(file, at, at + 128 * KB) for at in range(start, end, 128 * KB)]
+
+
+def test_the_first_short_read_of_a_long_chunk_brings_the_rest():
+    scan = Scan([File("a")])
+    for read in kernel_reads(scan.files[0], 3, 2, 3):
+        scan.read(*read)
+    assert scan.waits == 1
+    assert scan.unused_bytes <= 128 * KB + BLOCK_SIZE
+
+
+def test_chunks_that_many_threads_have_only_begun_are_still_fetched_whole():
+    scan = Scan(partitioned(1, 10, groups=16))
+    for file in scan.files:
+        for step in zip(*(kernel_reads(file, group, 2, 3) for group in range(16)), strict=False):
+            for read in step:
+                scan.read(*read)
+    assert scan.requests < 2 * 10 * 16
+
+
 def test_a_rare_long_spill_is_not_repeated():
     scan = Scan(partitioned(1, 10))
     for file in scan.files:
         for group in range(6):
             start, end = file.chunk(group, 6)
-            scan.read(file, start, end + (300 * KB if group == 2 else 0))
+            scan.read(file, start, end, MB)
+            scan.read(file, end, end + (300 * KB if group == 2 else 0))
     assert scan.amplification < 1.3
 
 
