@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from io import BytesIO
 from itertools import count
@@ -142,8 +142,13 @@ class Duck:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if error:
+            # Or closing would wait for the query that is still running.
+            with suppress(duckdb.Error):
+                self.db.interrupt()
         self.held.close()
-        if isinstance(error, RuntimeError) and isinstance(error.__cause__, KeyboardInterrupt):
+        # DuckDB swallows Ctrl-C, and raises this instead.
+        if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
         if isinstance(error, duckdb.Error | pa.ArrowException) or type(error) is OSError:
             assert error is not None

@@ -3,10 +3,13 @@
 import json
 import os
 import pty
+import signal
+import subprocess
+import time
 from decimal import Decimal
 
 import pytest
-from lakes import command, command_json
+from lakes import CLONEFS, command, command_json, eventually
 
 SCRIPT = "-- größe\r\nCREATE TABLE s.t AS\r\nSELECT 'a;\r\nb' AS text;\r\nFROM dev.s.t;\r\n"
 
@@ -50,6 +53,20 @@ def test_json_keeps_every_value(lake):
             "none": None,
         }
     ]
+
+
+def test_interrupt_ends_a_query_cleanly(lake):
+    endless = "CREATE TABLE t AS SELECT count(*) FROM range(1000000000000) WHERE range % 7 = 1"
+    arguments = [CLONEFS, "--volume", lake.directory, "sql", endless]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(lambda: list(lake.engine.staging.glob("work-*")), 60)
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(60), process.stderr.read().strip()) == (130, "clonefs: interrupted.")
+        finally:
+            process.kill()
+    assert lake.ls() == [] and not list(lake.engine.staging.glob("work-*"))
 
 
 def test_prompt_goes_on_after_an_error(lake, orders):

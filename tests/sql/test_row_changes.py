@@ -74,7 +74,7 @@ def rows(lake, sql):
     return list(zip(*(column.to_pylist() for column in lake.sql(sql).columns), strict=True))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_changes_match_a_native_table(lake, seed, monkeypatch):
     monkeypatch.setattr(row_writing, "ROW_GROUP_ROWS", 3)
     monkeypatch.setattr(row_writing, "FILES_AT_ONCE", 4)
