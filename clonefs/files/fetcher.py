@@ -103,6 +103,7 @@ class Fetcher:
         self._demanded: deque[_Piece] = deque()
         self._planned: OrderedDict[_Piece, None] = OrderedDict()
         self._running: set[_Piece] = set()
+        self._unwritten: deque[_Piece] = deque()  # arrived, and still counted as running
         self._resident: OrderedDict[_Piece, None] = OrderedDict()  # least recently used first
         self._memory = self._threads = self._idle = self._prefetches = 0
         self._last_success: dict[str | None, float] = {}
@@ -339,18 +340,32 @@ class Fetcher:
             for read, share in piece.waiting:
                 read.fill(found, share)
             finished = _detach_futures(piece)
-            name = None if piece.forgotten or self._closed else piece.source.name
-        _settle(finished)
-        if name is not None:
-            self._cache.write(name, found)
-        with self._lock:
-            self._running.remove(piece)
             self._prefetches -= piece.speculative
-            if name is None or piece.forgotten:
+            piece.forgotten |= self._closed
+            self._unwritten.append(piece)
+            # One thread at a time: at each of a write's system calls, many would fight for the interpreter.
+            is_writer = len(self._unwritten) == 1
+            if is_writer and (self._planned or self._demanded):
+                self._wake()
+        _settle(finished)
+        while is_writer:
+            is_writer = self._write_next()
+
+    def _write_next(self) -> bool:
+        """Says whether more pieces wait."""
+        piece = self._unwritten[0]
+        if piece.found and piece.source.name is not None and not piece.forgotten:
+            self._cache.write(piece.source.name, piece.found)
+        with self._lock:
+            self._running.remove(self._unwritten.popleft())
+            if piece.source.name is None or piece.forgotten:
                 self._memory -= piece.size
             else:
                 self._resident[piece] = None
             self._written.notify_all()
+            if self._unwritten and (self._demanded or self._planned) and self._prefetches < _MOST_PREFETCHES:
+                self._wake()
+            return bool(self._unwritten)
 
     def _failed(self, piece: _Piece, error: Exception, began: float) -> None:
         if isinstance(error, Damaged) and not piece.speculative:

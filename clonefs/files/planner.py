@@ -87,7 +87,16 @@ class _Track:
         self.window = 0
         self.reach = 0
         self._predicted: FIFOCache[tuple[FilePath, int], int] = FIFOCache(4096)
+        self._just_walked: FIFOCache[tuple[FilePath, int], tuple[int, int]] = FIFOCache(256)
         self._taken: FIFOCache[tuple[FilePath, int], bool] = FIFOCache(4096)
+
+    def note_walk(self, steps: list[tuple[FilePath, int]]) -> None:
+        """A walk from one of the first of these steps would find little that is new."""
+        for step in steps[1 : 1 + min(len(steps) // 4, _NEAR // 2)]:
+            self._just_walked[step] = self.window, self.reach
+
+    def needs_walk(self, path: FilePath, index: int) -> bool:
+        return self._just_walked.pop((path, index), None) != (self.window, self.reach)
 
     def predict(self, path: FilePath, index: int, levels: int) -> None:
         if levels < self._predicted.get((path, index), levels + 1):
@@ -187,7 +196,8 @@ class Planner:
             self._look_for_stride(file)
         if self._openings.take(file.path, 0):
             self._latest_opened = file
-            self._openings_to_plan.append(file)
+            if self._openings.needs_walk(file.path, 0):
+                self._openings_to_plan.append(file)
             for later, levels in islice(self._onward(file), 1, 1 + _ALWAYS_PREDICTED):
                 self._openings.predict(later.path, 0, levels)
         if file.footer_read and file.edges_planned is None:
@@ -224,7 +234,8 @@ class Planner:
             self._latest_stripe = file, stripe
             if self._stripes.take(file.path, stripe):
                 self._pattern.age()
-                self._stripes_to_plan[file, stripe] = None
+                if self._stripes.needs_walk(file.path, stripe):
+                    self._stripes_to_plan[file, stripe] = None
                 for later, index, levels in islice(
                     self._stripes_from(file, stripe), 1, 1 + _ALWAYS_PREDICTED
                 ):
@@ -236,13 +247,16 @@ class Planner:
     def _plan_stripes(self, origin: _File, first: int) -> None:
         budget = _WINDOW_BYTES
         window = self._stripes.window_at(origin.path, first)
-        for step, (file, stripe, levels) in enumerate(islice(self._stripes_from(origin, first), window)):
+        steps: list[tuple[FilePath, int]] = []
+        for file, stripe, levels in islice(self._stripes_from(origin, first), window):
             if budget <= 0 or levels > self._stripe_reach:
-                return
+                break
+            steps.append((file.path, stripe))
             self._stripes.predict(file.path, stripe, levels)
             if file is not origin and stripe == 0:
                 budget -= self._plan_edges(file)
-            budget -= self._plan_stripe(file, stripe, near=step < _NEAR)
+            budget -= self._plan_stripe(file, stripe, near=len(steps) <= _NEAR)
+        self._stripes.note_walk(steps)
 
     def _plan_stripe(self, file: _File, stripe: int, *, near: bool) -> int:
         if file.size <= SMALL_FILE:
@@ -261,12 +275,14 @@ class Planner:
         return planned.size
 
     def _plan_openings(self, origin: _File) -> None:
-        budget = _WINDOW_BYTES
+        budget, steps = _WINDOW_BYTES, [(origin.path, 0)]
         for file, levels in islice(self._onward(origin), 1, 1 + self._openings.window_at(origin.path, 0)):
             if budget <= 0 or levels > self._openings.reach:
-                return
+                break
+            steps.append((file.path, 0))
             self._openings.predict(file.path, 0, levels)
             budget -= self._plan_edges(file)
+        self._openings.note_walk(steps)
 
     def _plan_edges(self, file: _File) -> int:
         """Want what is read on opening a file, and return its size."""
