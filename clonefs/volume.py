@@ -37,11 +37,11 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.dataset as ds
 
-    from clonefs.tables.constraints import Verdict
     from clonefs.tables.cost import Usage
-    from clonefs.tables.fsck import Checkup
-    from clonefs.tables.purge import Purge
-    from clonefs.tables.recovery import Recovery
+    from clonefs.tables.purging.purge import Purge
+    from clonefs.tables.repair.fsck import Checkup
+    from clonefs.tables.repair.recovery import Recovery
+    from clonefs.tables.rows.constraints import Verdict
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -88,7 +88,7 @@ def recover(
     progress: Progress = _silent,
 ) -> "Recovery":
     """Rebuild a volume from its store alone: `store`, or else the one that `directory` already names."""
-    from clonefs.tables import recovery
+    from clonefs.tables.repair import recovery
 
     url = None if store is None else os.fspath(store)
     return recovery.run(_directory(directory), url, endpoint, catalog, take_over=take_over, progress=progress)
@@ -173,13 +173,13 @@ class Volume:
 
     def diff_rows(self, first: Named, second: Named) -> "pa.RecordBatchReader":
         """The rows that only one side has, with `-` or `+` in the first column."""
-        from clonefs.tables import row_diff
+        from clonefs.tables.rows import row_diff
 
         return row_diff.run(self.engine, self._readable(first), self._readable(second))
 
     def check(self, table: Named, as_of: AsOf = None) -> "Verdict":
         """Verify every constraint of a table, keys included, against its rows."""
-        from clonefs.tables import constraints
+        from clonefs.tables.rows import constraints
 
         return constraints.check(self.engine, self._readable(table, as_of))
 
@@ -207,7 +207,7 @@ class Volume:
         progress: Progress = _silent,
     ) -> reports.Transfer:
         """`endpoint` is that of an `s3://` source, by default the volume's own."""
-        from clonefs.tables import importing, sources
+        from clonefs.tables.transfer import importing, sources
 
         url, parts = sources.normal_url(source), self._parts(name)
         endpoint = endpoint or self.engine.config.endpoint
@@ -231,7 +231,7 @@ class Volume:
         endpoint: str | None = None,
         progress: Progress = _silent,
     ) -> reports.Transfer:
-        from clonefs.tables import exporting, sources
+        from clonefs.tables.transfer import exporting, sources
 
         url, endpoint = sources.normal_url(destination), endpoint or self.engine.config.endpoint
         return exporting.run(
@@ -391,7 +391,7 @@ class Volume:
         confirm: "Callable[[Purge], bool] | None" = None,
     ) -> "Purge":
         """End old versions, or the rows that match `where`, for good. `confirm` sees the plan first."""
-        from clonefs.tables import purge
+        from clonefs.tables.purging import purge
 
         reading.catch_up(self.engine)
         return purge.run(
@@ -399,13 +399,13 @@ class Volume:
         )
 
     def fsck(self, *, deep: bool = False, repair: bool = False, progress: Progress = _silent) -> "Checkup":
-        from clonefs.tables import fsck
+        from clonefs.tables.repair import fsck
 
         return fsck.run(self.engine, deep=deep, repair=repair, progress=progress)
 
     def migrate(self, catalog: str) -> "Volume":
         """Move the catalog, and return the volume opened on the new one. This handle is closed."""
-        from clonefs.tables import migration
+        from clonefs.tables.repair import migration
 
         migration.run(self.engine, catalog)
         self.close()
@@ -437,7 +437,7 @@ class Table(Struct, frozen=True):
 
     def to_pyarrow_dataset(self) -> "ds.Dataset":
         """The table as it is now, read lazily. It keeps these files for as long as it lives."""
-        from clonefs.tables import dataset
+        from clonefs.tables.rows import dataset
 
         opened = reading.open_table(self.volume.engine, self.volume._readable(self.name))
         return dataset.of_table(opened, keep_alive=self.volume)

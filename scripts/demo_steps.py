@@ -61,7 +61,7 @@ def rows_of(files: list[Path]) -> duckdb.DuckDBPyRelation:
 def query(name: str) -> None:
     files, start = data_files(name), time.monotonic()
     [(count, checksum)] = (
-        rows_of(files).query("t", "SELECT count(*), sum(hash(t)) % 1000000 FROM t").fetchall()
+        rows_of(files).set_alias("t").aggregate("count(*), sum(hash(t)) % 1000000").fetchall()
     )
     where = Path("lake", *name.split("."))
     click.echo(
@@ -72,7 +72,7 @@ def query(name: str) -> None:
 def generate(scale: float) -> Path:
     click.echo(f"Generating TPC-H lineitem at scale {scale}, partitioned by year.")
     generator = [
-        PROGRAMS / "tpchgen-cli",
+        str(PROGRAMS / "tpchgen-cli"),
         "parquet",
         "-s",
         str(scale),
@@ -80,7 +80,7 @@ def generate(scale: float) -> Path:
         "--output-dir=tpch",
     ]
     subprocess.run(generator, check=True, capture_output=True)
-    rows = duckdb.sql("SELECT *, year(l_shipdate) AS year FROM 'tpch/lineitem.parquet'")
+    rows = rows_of([Path("tpch/lineitem.parquet")]).project("*, year(l_shipdate) AS year")
     rows.write_parquet("lineitem", partition_by=["year"])
     return Path("lineitem")
 

@@ -11,8 +11,8 @@ from clonefs.cli.output import counted, moment, note, print_json, printable, pro
 from clonefs.errors import Damaged
 
 if TYPE_CHECKING:
-    from clonefs.tables.fsck import Problem
-    from clonefs.tables.holders import Holder
+    from clonefs.tables.repair.fsck import Problem
+    from clonefs.tables.repair.holders import Holder
 
 _SHOWN_ORPHANS = 20
 

@@ -109,7 +109,7 @@ def _prompt(session: "Session", as_json: bool) -> None:
 @json_option
 def check(table: str, as_of: str | None, as_json: bool) -> None:
     """Verify a table's constraints, keys included, against its rows."""
-    from clonefs.tables.constraints import shown
+    from clonefs.tables.rows.constraints import shown
 
     volume = open_volume(table)
     verdict = volume.check(fixed_name(volume, table, as_of))

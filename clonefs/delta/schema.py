@@ -14,7 +14,7 @@ from clonefs.catalog.values import SchemaId
 from clonefs.catalog.versions import Version
 from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
-from clonefs.tables import columns
+from clonefs.tables.rows import columns
 
 #: Delta has no unsigned types, so each takes the next wider signed one.
 _PRIMITIVES = {

@@ -16,8 +16,8 @@ from clonefs.errors import InvalidInput, IsADirectory, NotFound, Refused
 from clonefs.files.reader import Place
 from clonefs.tables import namespace, operations, paths, reading, unmounted
 from clonefs.tables.engine import Engine
-from clonefs.tables.object_file import ObjectFile
 from clonefs.tables.operations import Location
+from clonefs.tables.rows.object_file import ObjectFile
 
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView

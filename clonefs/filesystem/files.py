@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from clonefs.errors import ClonefsError
 from clonefs.tables.errnos import errno_of
-from clonefs.tables.object_file import ObjectFile
+from clonefs.tables.rows.object_file import ObjectFile
 from clonefs.tables.unmounted import PendingFile, Writer
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from clonefs.errors import AlreadyExists, InvalidInput, NotFound
 from clonefs.filesystem.browsing import Browser, in_delta_view, require_file
 from clonefs.filesystem.files import MemoryFile, ReadFile, WriteFile, as_os_errors
 from clonefs.tables import config, paths, reading, unmounted
-from clonefs.tables.object_file import scans
+from clonefs.tables.rows.object_file import scans
 from clonefs.tables.shared_engine import shared_engine
 from clonefs.volume import StrPath, Volume
 

@@ -13,10 +13,11 @@ from clonefs.sql.context import Action, Context, status
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.names import Typed
 from clonefs.sql.options import Options
-from clonefs.tables import definitions, row_changes, settings
-from clonefs.tables.definitions import Definition
-from clonefs.tables.duck import Duck
+from clonefs.tables import settings
 from clonefs.tables.names import LEVELS, Name
+from clonefs.tables.rows import definitions, row_changes
+from clonefs.tables.rows.definitions import Definition
+from clonefs.tables.rows.duck import Duck
 
 #: Does it, and says what it did.
 _Alteration = Callable[[Context, Parts], str]

@@ -11,12 +11,12 @@ from clonefs.sql.cursor import Cursor
 from clonefs.sql.names import Typed
 from clonefs.sql.queries import Bound, Piece, Query, Slot
 from clonefs.sql.tokens import Token
-from clonefs.tables import row_changes
-from clonefs.tables.definitions import find_columns
-from clonefs.tables.duck import Duck, identifier
 from clonefs.tables.names import Name
-from clonefs.tables.row_changes import Change
-from clonefs.tables.rows import FILE, ROW, Rows, open_together
+from clonefs.tables.rows import row_changes
+from clonefs.tables.rows.definitions import find_columns
+from clonefs.tables.rows.duck import Duck, identifier
+from clonefs.tables.rows.row_changes import Change
+from clonefs.tables.rows.rows import FILE, ROW, Rows, open_together
 
 _NO_APPEND = "A clone makes or replaces a whole table. Append with INSERT INTO … SELECT."
 _TAILS = {

@@ -8,7 +8,7 @@ from clonefs.errors import InvalidInput, TooLarge
 from clonefs.sql import queries
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.tokens import MAX_NESTING, Token, place
-from clonefs.tables.duck import Duck, failure, identifier
+from clonefs.tables.rows.duck import Duck, failure, identifier
 
 _SPELLINGS = {
     "TIMESTAMP WITH TIME ZONE": "TIMESTAMPTZ",

@@ -15,11 +15,12 @@ from clonefs.sql.context import Action, Context, report, status
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.options import Options
 from clonefs.sql.queries import Query
-from clonefs.tables import clone, cloning, namespace, row_changes, settings
-from clonefs.tables.definitions import Definition
-from clonefs.tables.duck import Duck
+from clonefs.tables import clone, cloning, namespace, settings
 from clonefs.tables.names import LEVELS, Name
-from clonefs.tables.row_changes import Change
+from clonefs.tables.rows import row_changes
+from clonefs.tables.rows.definitions import Definition
+from clonefs.tables.rows.duck import Duck
+from clonefs.tables.rows.row_changes import Change
 
 _Making = Callable[[Context, Parts], pa.Table]
 _NOT_CREATED = {

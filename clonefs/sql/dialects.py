@@ -7,7 +7,7 @@ import sqlglot
 from msgspec import Struct
 from sqlglot import exp
 
-from clonefs.tables.duck import QueryFailed
+from clonefs.tables.rows.duck import QueryFailed
 
 # It logs a warning for whatever it does not know, and we raise an error instead.
 logging.getLogger("sqlglot").addHandler(logging.NullHandler())

@@ -7,7 +7,7 @@ from clonefs.catalog.metadata import Constraint
 from clonefs.sql import column_types, queries
 from clonefs.sql.column_types import ColumnType
 from clonefs.sql.cursor import Cursor
-from clonefs.tables.definitions import Definition
+from clonefs.tables.rows.definitions import Definition
 
 CONSTRAINT_OPENERS = ("CONSTRAINT", "PRIMARY KEY", "UNIQUE", "CHECK (", "FOREIGN KEY")
 _NO_FOREIGN_KEYS = dict.fromkeys(("FOREIGN KEY", "REFERENCES"), "Leave it out: tables are independent.")

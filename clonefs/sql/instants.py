@@ -12,7 +12,7 @@ from clonefs.sql.context import Context
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.tokens import Token
 from clonefs.tables import times
-from clonefs.tables.duck import Duck, literal
+from clonefs.tables.rows.duck import Duck, literal
 
 Later = Callable[[Context], int]
 _MAX_TOKENS = 200

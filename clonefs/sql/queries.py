@@ -17,10 +17,10 @@ from clonefs.sql.context import Action, Context
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.names import Typed
 from clonefs.sql.tokens import Token, place
-from clonefs.tables import duck as ducks
-from clonefs.tables.duck import Duck, QueryFailed, identifier
 from clonefs.tables.names import Name
-from clonefs.tables.rows import Rows, open_together
+from clonefs.tables.rows import duck as ducks
+from clonefs.tables.rows.duck import Duck, QueryFailed, identifier
+from clonefs.tables.rows.rows import Rows, open_together
 
 OPENERS = ("SELECT", "WITH", "FROM", "VALUES", "PIVOT", "UNPIVOT", "(")
 _READS_A_TABLE = frozenset({"FROM", "PIVOT", "UNPIVOT"})

@@ -13,9 +13,10 @@ from clonefs.sql import access, names, queries
 from clonefs.sql.context import INSTANT, Action, Context, table_of
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.names import Part, Typed
-from clonefs.tables import constraints, namespace
+from clonefs.tables import namespace
 from clonefs.tables.names import Name
 from clonefs.tables.reports import Description
+from clonefs.tables.rows import constraints
 
 _TEXT, _COUNT, _TRUTH = pa.string(), pa.int64(), pa.bool_()
 _SIZES = {"files": _COUNT, "bytes": _COUNT, "rows": _COUNT}

@@ -27,7 +27,7 @@ def run(
     replies = reading.catch_up(engine)
     delta_log.require_self_contained(engine, name)
     if deep:
-        from clonefs.tables import deep_clone
+        from clonefs.tables.transfer import deep_clone
 
         source = deep_clone.run(engine, target, name, parts, options, progress)
     else:

@@ -19,9 +19,10 @@ from clonefs.errors import AlreadyExists, Damaged, InvalidInput, KeyMissing, Key
 from clonefs.store.interface import Store
 from clonefs.store.locate import open_store
 from clonefs.store.probe import require_conditional_writes
-from clonefs.tables import config, mounts, namespace, sources
+from clonefs.tables import config, mounts, namespace
 from clonefs.tables.config import LOCAL_STORE, MARKER, SQLITE_CATALOG, Config
 from clonefs.tables.retention import of as retention_of
+from clonefs.tables.transfer import sources
 
 
 class Marker(Struct, frozen=True):

@@ -55,7 +55,7 @@ def land(engine: Engine, seal: Callable[[Transaction], object], work: Callable[[
             try:
                 result = engine.write(guarded)
             except _Unchecked:
-                from clonefs.tables import constraints
+                from clonefs.tables.rows import constraints
 
                 for question in gate.waiting:
                     # A head that was written just after `seal` can still change in place, once checked.

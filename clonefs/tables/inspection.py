@@ -73,7 +73,7 @@ def list_tables(snap: Snapshot, parts: Parts, *, dropped: bool) -> list[Listing]
 
 
 def _columns(snap: Snapshot, state: State) -> list[Column]:
-    from clonefs.tables.columns import table_schema
+    from clonefs.tables.rows.columns import table_schema
 
     metadata = state.metadata
     required = {name for rule in metadata.constraints if rule.kind == "not_null" for name in rule.columns}
@@ -89,7 +89,7 @@ def _columns(snap: Snapshot, state: State) -> list[Column]:
 
 
 def describe(snap: Snapshot, name: Name) -> Description:
-    from clonefs.tables.columns import partition_columns
+    from clonefs.tables.rows.columns import partition_columns
 
     if len(name.parts) == items.TABLE_DEPTH or name.when is not None:
         state = reading.state_of(snap, name)

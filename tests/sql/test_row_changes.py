@@ -13,7 +13,7 @@ import pytest
 from lakes import contents, import_files, parquet, put
 
 from clonefs.errors import Conflict, InvalidInput, Refused
-from clonefs.tables import row_changes, row_writing
+from clonefs.tables.rows import row_changes, row_writing
 
 COLUMNS = """id BIGINT, price DECIMAL(20, 4), seen TIMESTAMPTZ, ratio DOUBLE, flag BOOLEAN, key UUID,
     tags VARCHAR[], info STRUCT(a INTEGER, b DECIMAL(5, 2)[]), extra MAP(VARCHAR, DATE),

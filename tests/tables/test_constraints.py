@@ -4,7 +4,8 @@ import pytest
 from lakes import command, command_json, contents, import_files, parquet, put
 
 from clonefs.errors import AlreadyExists, ConstraintViolated, InvalidInput, NotFound
-from clonefs.tables import constraints, gate, history, namespace
+from clonefs.tables import gate, history, namespace
+from clonefs.tables.rows import constraints
 
 T = "a.b.t"
 

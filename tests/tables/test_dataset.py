@@ -16,7 +16,8 @@ from lakes import eventually, import_files, parquet, put, stored_objects
 
 import clonefs
 from clonefs.errors import Refused
-from clonefs.tables import dataset, reading
+from clonefs.tables import reading
+from clonefs.tables.rows import dataset
 
 
 def dataset_of(lake, files):

@@ -20,7 +20,8 @@ from lakes import (
 import clonefs
 from clonefs.catalog import objects
 from clonefs.errors import AlreadyExists, Damaged, Refused, StoreError, WrongLevel
-from clonefs.tables import deep_clone, draft
+from clonefs.tables import draft
+from clonefs.tables.transfer import deep_clone
 
 SOURCE, COPY = "prod.silver.orders", "archive.silver.orders"
 MANY = {f"day={n // 5}/part-{n}.parquet": parquet(id=[n]) for n in range(30)}

@@ -11,8 +11,9 @@ from lakes import command, command_json, contents, files_under, import_files, pu
 import clonefs
 from clonefs.catalog import btree, objects
 from clonefs.errors import ClonefsError, Damaged
-from clonefs.tables import collector, survey
-from clonefs.tables.holders import Holder
+from clonefs.tables import collector
+from clonefs.tables.repair import survey
+from clonefs.tables.repair.holders import Holder
 
 TABLE = "db.s.t"
 FILES = {"p=1/a": b"apple", "b": b"banana"} | {f"p=1/f{number}": b"%d" % number for number in range(9)}

@@ -24,7 +24,7 @@ from clonefs.errors import (
     NotFound,
     StoreError,
 )
-from clonefs.tables import importing
+from clonefs.tables.transfer import importing
 
 TABLE = "prod.s.t"
 FILES = {"day=1/a.parquet": parquet(id=[1, 2]), "day=2/b c+é%2F.parquet": parquet(id=[3]), "_SUCCESS": b""}

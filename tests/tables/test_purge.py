@@ -22,7 +22,8 @@ from lakes import (
 
 import clonefs
 from clonefs.errors import InvalidInput, NotFound, Refused
-from clonefs.tables import isolation, rewriting
+from clonefs.tables import isolation
+from clonefs.tables.rows import rewriting
 
 ORDERS = "prod.silver.orders"
 MARKER = "zz-forget-me-7f3a"

@@ -17,7 +17,8 @@ import clonefs
 from clonefs.catalog import records
 from clonefs.errors import AlreadyExists, CatalogUnavailable, Damaged, NotFound, Refused, Superseded
 from clonefs.store.directory import DirectoryStore
-from clonefs.tables import config, journal, migration
+from clonefs.tables import config, journal
+from clonefs.tables.repair import migration
 
 pytestmark = pytest.mark.usefixtures("still_leases")
 TABLE = "db.s.t"

@@ -11,11 +11,12 @@ import pytest
 from lakes import contents, import_files, parquet
 
 from clonefs.errors import Damaged, InvalidInput, Refused
-from clonefs.tables import history, namespace, reading, rewriting, row_writing
+from clonefs.tables import history, namespace, reading
 from clonefs.tables.draft import Drafts
-from clonefs.tables.duck import Duck
-from clonefs.tables.row_draft import RowDraft
-from clonefs.tables.rows import Rows
+from clonefs.tables.rows import rewriting, row_writing
+from clonefs.tables.rows.duck import Duck
+from clonefs.tables.rows.row_draft import RowDraft
+from clonefs.tables.rows.rows import Rows
 
 NAME = "a.b.t"
 

@@ -16,8 +16,8 @@ from clonefs.catalog.values import StoredObject
 from clonefs.errors import NotFound, ReadOnly
 from clonefs.files.shape import SMALL_FILE
 from clonefs.tables import reading
-from clonefs.tables.object_file import ObjectFile, scans
 from clonefs.tables.reading import OpenTable, State
+from clonefs.tables.rows.object_file import ObjectFile, scans
 from clonefs.tables.shared_engine import shared_engine
 
 _NEIGHBOURS = 64

@@ -14,11 +14,12 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ObjectId, StoredObject
 from clonefs.errors import Damaged, NotFound, StoreError, Superseded
 from clonefs.files.workspace import Workspace
-from clonefs.tables import config, creation, invariants, survey
+from clonefs.tables import config, creation
 from clonefs.tables.engine import Engine, Progress
-from clonefs.tables.holders import Holder, Holders
 from clonefs.tables.journal import CHECKPOINTS, RECORDS, numbered, record_key
-from clonefs.tables.playback import Playback
+from clonefs.tables.repair import invariants, survey
+from clonefs.tables.repair.holders import Holder, Holders
+from clonefs.tables.repair.playback import Playback
 
 Kind = Literal["catalog", "count", "journal", "missing", "damaged", "unreadable", "stray"]
 _READS_AT_ONCE = 16

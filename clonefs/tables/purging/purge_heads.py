@@ -8,11 +8,12 @@ from clonefs.catalog import btree, items, tree
 from clonefs.catalog.entry import Attributes, Entry, Parts
 from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId, NodeId, ObjectId
-from clonefs.tables import definitions, history, merge, namespace, reading, rewriting
+from clonefs.tables import history, merge, namespace, reading
 from clonefs.tables.draft import Drafts
-from clonefs.tables.purge_plan import Ending
-from clonefs.tables.purge_search import RowSearch
-from clonefs.tables.row_draft import RowDraft
+from clonefs.tables.purging.purge_plan import Ending
+from clonefs.tables.purging.purge_search import RowSearch
+from clonefs.tables.rows import definitions, rewriting
+from clonefs.tables.rows.row_draft import RowDraft
 
 
 class NewHeads:

@@ -22,25 +22,15 @@ from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import Conflict, InvalidInput, ReadOnly
 from clonefs.parquet.schema import load_schema
-from clonefs.tables import (
-    columns,
-    constraints,
-    history,
-    inspection,
-    merge,
-    namespace,
-    rewriting,
-    row_style,
-    row_writing,
-    settings,
-)
-from clonefs.tables.definitions import Definition, column_list, keeping_columns
+from clonefs.tables import history, inspection, merge, namespace, settings
 from clonefs.tables.draft import Drafts
-from clonefs.tables.duck import Duck, identifier
-from clonefs.tables.rewriting import Edit
-from clonefs.tables.row_draft import RowDraft
-from clonefs.tables.row_style import Style
-from clonefs.tables.rows import FILE, ROW, Rows, sql_types
+from clonefs.tables.rows import columns, constraints, rewriting, row_style, row_writing
+from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns
+from clonefs.tables.rows.duck import Duck, identifier
+from clonefs.tables.rows.rewriting import Edit
+from clonefs.tables.rows.row_draft import RowDraft
+from clonefs.tables.rows.row_style import Style
+from clonefs.tables.rows.rows import FILE, ROW, Rows, sql_types
 
 T = TypeVar("T")
 ATTEMPTS = 8

@@ -7,12 +7,13 @@ from itertools import count
 import pyarrow as pa
 
 from clonefs.catalog.entry import Entry, Parts, is_data_file
-from clonefs.tables import columns, reading
-from clonefs.tables.duck import Duck, identifier
+from clonefs.tables import reading
 from clonefs.tables.engine import Engine
 from clonefs.tables.inspection import file_changes
 from clonefs.tables.names import Name
-from clonefs.tables.rows import Rows, open_together
+from clonefs.tables.rows import columns
+from clonefs.tables.rows.duck import Duck, identifier
+from clonefs.tables.rows.rows import Rows, open_together
 
 _WEIGHT = "__clonefs_weight"
 _File = tuple[Parts, Entry]

@@ -23,13 +23,14 @@ from clonefs.files.content import Inspection, inspect_remote
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
 from clonefs.store.locate import open_store
-from clonefs.tables import gate, history, names, namespace, permissions, reading, sources
+from clonefs.tables import gate, history, names, namespace, permissions, reading
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.gate import Gate
 from clonefs.tables.names import Name
 from clonefs.tables.reports import Transfer
-from clonefs.tables.sources import Source, SourceFile
+from clonefs.tables.transfer import sources
+from clonefs.tables.transfer.sources import Source, SourceFile
 
 _BATCH_FILES, _BATCH_BYTES = 500, 128 << 20
 _BATCHES_AT_ONCE, _REQUESTS_AT_ONCE = 4, 32

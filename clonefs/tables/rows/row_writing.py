@@ -12,9 +12,9 @@ from typing import TypeVar
 import pyarrow as pa
 
 from clonefs.catalog.entry import Parts
-from clonefs.tables.duck import Duck
-from clonefs.tables.row_draft import Partition, RowDraft
-from clonefs.tables.row_style import Style
+from clonefs.tables.rows.duck import Duck
+from clonefs.tables.rows.row_draft import Partition, RowDraft
+from clonefs.tables.rows.row_style import Style
 
 #: Rows are held until they take this much memory, and local files until they take this much disk.
 BUFFER_BYTES = 128 << 20

@@ -14,12 +14,12 @@ from msgspec import Struct
 
 from clonefs.errors import Damaged
 from clonefs.files.shape import SMALL_FILE
-from clonefs.tables import columns, row_style, row_writing
-from clonefs.tables.duck import condition, identifier
 from clonefs.tables.reading import TableFile
-from clonefs.tables.row_draft import RowDraft
-from clonefs.tables.row_writing import Output
-from clonefs.tables.rows import FILE, ROW, Rows
+from clonefs.tables.rows import columns, row_style, row_writing
+from clonefs.tables.rows.duck import condition, identifier
+from clonefs.tables.rows.row_draft import RowDraft
+from clonefs.tables.rows.row_writing import Output
+from clonefs.tables.rows.rows import FILE, ROW, Rows
 
 _TASK_BYTES = 32 << 20
 _BATCH_BYTES = 64 << 20

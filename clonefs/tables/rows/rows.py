@@ -19,10 +19,11 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import SchemaId
 from clonefs.errors import Refused, Superseded
 from clonefs.parquet.schema import load_schema
-from clonefs.tables import columns, reading
-from clonefs.tables.duck import Duck, Served, Stream, condition, identifier, literal
+from clonefs.tables import reading
 from clonefs.tables.names import Name
 from clonefs.tables.reading import OpenTable, State, TableFile
+from clonefs.tables.rows import columns
+from clonefs.tables.rows.duck import Duck, Served, Stream, condition, identifier, literal
 
 #: In `Rows.numbered`: a row's file, as an index into `Rows.files`, and its place in that file.
 FILE, ROW = "__clonefs_file", "__clonefs_row"

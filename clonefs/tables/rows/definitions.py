@@ -15,8 +15,9 @@ from clonefs.catalog.metadata import Constraint, Metadata
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import AlreadyExists, Conflict, InvalidInput, NotFound, Refused, TooLarge
 from clonefs.parquet.schema import dump_schema
-from clonefs.tables import columns, gate, history, names, namespace, rows, settings
-from clonefs.tables.duck import Duck, QueryFailed, condition, identifier
+from clonefs.tables import gate, history, names, namespace, settings
+from clonefs.tables.rows import columns, rows
+from clonefs.tables.rows.duck import Duck, QueryFailed, condition, identifier
 
 MAX_COLUMNS = 10_000
 _SIMPLE_TYPES = {

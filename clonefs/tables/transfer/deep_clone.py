@@ -16,12 +16,13 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, NodeId, ObjectId, SchemaId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Collected
-from clonefs.tables import clone, history, namespace, reach, reading, sources, times
+from clonefs.tables import clone, history, namespace, reach, reading, times
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.names import Name
 from clonefs.tables.reading import TableFile
-from clonefs.tables.replicas import Replicas
+from clonefs.tables.transfer import sources
+from clonefs.tables.transfer.replicas import Replicas
 
 _BATCH = 500
 _ATTEMPTS = 3

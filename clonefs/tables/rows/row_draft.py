@@ -17,9 +17,10 @@ from clonefs.catalog.entry import Attributes, Entry, Parts
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import NodeId
 from clonefs.files.upload import Uploads
-from clonefs.tables import columns, names, namespace, permissions
+from clonefs.tables import names, namespace, permissions
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine
+from clonefs.tables.rows import columns
 
 _REQUESTS_AT_ONCE = 16
 #: Footers of all the files in one, which readers such as Dask trust over the files themselves.

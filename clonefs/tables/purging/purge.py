@@ -12,9 +12,10 @@ from clonefs.catalog.items import Item
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, ObjectId, StoredObject
 from clonefs.errors import Conflict, InvalidInput
-from clonefs.tables import collector, erasure, history, namespace, purge_plan, reach, retention
+from clonefs.tables import collector, history, namespace, reach, retention
 from clonefs.tables.engine import Engine
-from clonefs.tables.purge_plan import Ending, Purge, PurgedTable, Survivor
+from clonefs.tables.purging import erasure, purge_plan
+from clonefs.tables.purging.purge_plan import Ending, Purge, PurgedTable, Survivor
 
 __all__ = ["Purge", "run"]
 
@@ -141,9 +142,9 @@ def _purge_rows(
     engine: Engine, parts: Parts, where: str, agreed: Confirm
 ) -> tuple[Purge, list[StoredObject]]:
     from clonefs.tables.draft import Drafts
-    from clonefs.tables.duck import Duck
-    from clonefs.tables.purge_heads import NewHeads
-    from clonefs.tables.purge_search import RowSearch
+    from clonefs.tables.purging.purge_heads import NewHeads
+    from clonefs.tables.purging.purge_search import RowSearch
+    from clonefs.tables.rows.duck import Duck
 
     def land(txn: Transaction) -> None:
         heads.land(txn, [ending for ending in endings if _unchanged(txn, ending)])

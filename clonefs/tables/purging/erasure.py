@@ -11,10 +11,11 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import StoredObject
 from clonefs.files import workspace
 from clonefs.files.cache import clear_cache
-from clonefs.tables import collector, reach, replicas, status
+from clonefs.tables import collector, reach, status
 from clonefs.tables.engine import Engine
 from clonefs.tables.lease import this_machine
-from clonefs.tables.purge_plan import Survivor, listed
+from clonefs.tables.purging.purge_plan import Survivor, listed
+from clonefs.tables.transfer import replicas
 
 
 def foreseen(engine: Engine, ended: Iterable[StoredObject]) -> list[Survivor]:

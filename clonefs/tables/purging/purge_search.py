@@ -16,12 +16,14 @@ from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import Format, ItemId, NodeId, ObjectId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, Refused
-from clonefs.tables import columns, namespace, purge_plan, reach, reading
-from clonefs.tables.duck import Duck, condition, identifier
+from clonefs.tables import namespace, reach, reading
 from clonefs.tables.names import Name
-from clonefs.tables.purge_plan import Ending, Survivor
+from clonefs.tables.purging import purge_plan
+from clonefs.tables.purging.purge_plan import Ending, Survivor
 from clonefs.tables.reading import OpenTable, State, TableFile
-from clonefs.tables.rows import Rows
+from clonefs.tables.rows import columns
+from clonefs.tables.rows.duck import Duck, condition, identifier
+from clonefs.tables.rows.rows import Rows
 
 _FILES_PER_QUERY = 2000
 #: Valid Parquet that holds no rows of its own.

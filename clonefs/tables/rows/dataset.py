@@ -12,8 +12,8 @@ from clonefs.catalog.entry import Entry, Parts
 from clonefs.catalog.values import SchemaId
 from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
-from clonefs.tables import arrow_files, columns
 from clonefs.tables.reading import OpenTable, TableFile
+from clonefs.tables.rows import arrow_files, columns
 
 # In nanoseconds, Spark's INT96 timestamps would wrap around after the year 2262. The planner reads ahead,
 # and Arrow's own buffering would hold each file's columns in memory until its scan ends.

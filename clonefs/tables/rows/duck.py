@@ -20,7 +20,7 @@ from clonefs.errors import ClonefsError, InvalidInput, NoSpace
 from clonefs.files.reader import OpenObject
 from clonefs.files.workspace import Workspace
 from clonefs.tables.engine import Engine
-from clonefs.tables.object_file import ObjectFile
+from clonefs.tables.rows.object_file import ObjectFile
 
 _PROTOCOL = "clonefsrows"
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {

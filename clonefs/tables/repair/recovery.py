@@ -31,12 +31,13 @@ from clonefs.errors import (
 from clonefs.files.workspace import Workspace
 from clonefs.store.interface import Store
 from clonefs.store.probe import require_conditional_writes
-from clonefs.tables import config, creation, mounts, retention, survey
+from clonefs.tables import config, creation, mounts, retention
 from clonefs.tables.config import LOCAL_STORE, SQLITE_CATALOG, STAGING, Config
 from clonefs.tables.engine import Progress
 from clonefs.tables.journal import Journal, record_key
-from clonefs.tables.playback import Playback
-from clonefs.tables.survey import Orphan
+from clonefs.tables.repair import survey
+from clonefs.tables.repair.playback import Playback
+from clonefs.tables.repair.survey import Orphan
 from clonefs.tables.times import SECOND, format_instant, to_datetime
 
 #: The other catalog may have handed out ids since its last record, but not this many.

@@ -11,12 +11,13 @@ from clonefs.catalog.metadata import Constraint, Metadata
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import NodeId
 from clonefs.errors import ConstraintViolated
-from clonefs.tables import columns, inspection, namespace, reading
-from clonefs.tables.duck import Duck, QueryFailed, condition, identifier, literal
+from clonefs.tables import inspection, namespace, reading
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
 from clonefs.tables.reading import OpenTable, State, TableFile
-from clonefs.tables.rows import Rows
+from clonefs.tables.rows import columns
+from clonefs.tables.rows.duck import Duck, QueryFailed, condition, identifier, literal
+from clonefs.tables.rows.rows import Rows
 
 _SHOWN_COLUMNS, _SHOWN_CHARACTERS = 20, 80
 

@@ -1,0 +1,1 @@
+"""`purge`: finding what is to end, ending it, and erasing its copies."""

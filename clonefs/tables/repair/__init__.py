@@ -1,0 +1,1 @@
+"""Checking a volume, rebuilding its catalog, and moving it."""

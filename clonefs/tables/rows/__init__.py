@@ -1,0 +1,1 @@
+"""A table's rows: its columns, datasets, queries, row changes and constraints."""

@@ -1,0 +1,1 @@
+"""Moving bytes: import, export and deep clones."""
