@@ -62,12 +62,15 @@ def insert(cursor: Cursor, with_: Sequence[Token] = ()) -> Action:
         name = names.name_of(context, typed)
         bound = query.bind(context, duck, [name])
         row_changes.require_changeable(rows := bound.rows[name])
-        staged = row_changes.new_staging(duck, rows.types)
-        columns = (
-            f" ({', '.join(map(identifier, find_columns(rows.name, rows.schema.names, listed)))})"
-            if listed
-            else ""
-        )
+        named = find_columns(rows.name, rows.schema.names, listed)
+        columns = f" ({', '.join(map(identifier, named))})" if listed else ""
+        types = dict(rows.types)
+        if rows.untyped:
+            offered = _types_of(Query(cursor.script, [*with_, "FROM (", *source, ")"]), context, duck)
+            targets = offered if by_name else named or rows.schema.names
+            found = {target.lower(): kind for target, kind in zip(targets, offered.values(), strict=False)}
+            types |= {column: found.get(column.lower(), "VARCHAR") for column in rows.untyped}
+        staged = row_changes.new_staging(duck, types)
         try:
             bound.run(slots={"into": staged + columns})
         except InvalidInput as error:
@@ -77,23 +80,40 @@ def insert(cursor: Cursor, with_: Sequence[Token] = ()) -> Action:
     return _attempts(attempt)
 
 
+def _types_of(query: Query, context: Context, duck: Duck) -> dict[str, str]:
+    """Empty if it is no query by itself, as with `VALUES (DEFAULT)`. The INSERT reports any real fault."""
+    try:
+        query.bind(context, duck).run(f"CREATE VIEW {(view := duck.new_name())} AS ")
+    except InvalidInput:
+        return {}
+    return duck.types(f"FROM {view}")
+
+
 def update(cursor: Cursor, with_: Sequence[Token] = ()) -> Action:
     typed, alias, target = _target(cursor, "SET")
     cursor.expect("SET")
     assigned: list[str] = []
-    values: list[Piece] = []
-    for number, _ in enumerate(cursor.each()):
+    values: list[list[Piece]] = []
+    for _ in cursor.each():
         assigned.append(_assigned_column(cursor, alias or typed.parts[-1].text))
         cursor.expect("=")
-        value = _value(cursor)
-        values += [", CAST((", *value, ") AS", Slot(f"type{number}"), ") AS", Slot(f"name{number}")]
-    sources = _sources(cursor, "FROM")
-    pieces = [*with_, f"SELECT {FILE}, {ROW}", *values, "FROM", *target, *sources, *_where(cursor)]
-    query = Query(cursor.script, pieces, target[0])
+        values.append(_value(cursor))
+    sources, where = _sources(cursor, "FROM"), _where(cursor)
+
+    def selecting(uncast: Sequence[int] = ()) -> Query:
+        pieces: list[Piece] = [*with_, f"SELECT {FILE}, {ROW}"]
+        for number, value in enumerate(values):
+            cast: list[Piece] = [", CAST((", *value, ") AS", Slot(f"type{number}")]
+            pieces += [*([", (", *value] if number in uncast else cast), ") AS", Slot(f"name{number}")]
+        return Query(cursor.script, [*pieces, "FROM", *target, *sources, *where], target[0])
+
+    query = selecting()
 
     def attempt(context: Context, duck: Duck) -> Change:
         rows = _changeable(bound := query.bind(context, duck), typed)
         columns = find_columns(rows.name, rows.schema.names, assigned)
+        if uncast := [number for number, name in enumerate(columns) if name in rows.untyped]:
+            rows = _changeable(bound := selecting(uncast).bind(context, duck), typed)
         slots = {f"type{number}": rows.types[name] for number, name in enumerate(columns)}
         slots |= {f"name{number}": identifier(name) for number, name in enumerate(columns)}
         bound.run(f"CREATE VIEW {(matches := duck.new_name())} AS ", slots)

@@ -36,7 +36,7 @@ def table_schema(snap: Snapshot, totals: Totals, metadata: Metadata) -> pa.Schem
     declared = load_schema(metadata.declared_schema) if metadata.declared_schema else pa.schema([])
     fields = {field.name: field for field in declared}
     in_files = [load_schema(body) for body in objects.load_schemas(snap, totals.schemas).values()]
-    fixed = set(fields)
+    fixed = {field.name for field in declared if not pa.types.is_null(field.type)}
     for schema in in_files:
         for field in schema:
             if field.name not in fixed:

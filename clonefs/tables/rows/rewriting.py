@@ -32,7 +32,7 @@ class Edit(Struct, frozen=True):
     matches: str
     #: `None` deletes the rows.
     assigned: tuple[str, ...] | None = None
-    #: Columns that every file is to have afterwards, whether or not it holds a match.
+    #: Columns that every file is to have afterwards, and with a type, whether or not it holds a match.
     filled: tuple[str, ...] = ()
     #: Columns that are given a NULL. Writers mark a column as required whenever it happens to hold none.
     nulled: tuple[str, ...] = ()
@@ -51,7 +51,11 @@ def delete_where(rows: Rows, predicate: str, draft: RowDraft) -> int:
 
 def apply(rows: Rows, edit: Edit, draft: RowDraft) -> None:
     counts = dict(rows.duck.db.execute(f"SELECT {FILE}, count(*) FROM {edit.matches} GROUP BY 1").fetchall())
-    lacking = {key for key, schema in rows.file_schemas.items() if not set(edit.filled) <= set(schema.names)}
+    lacking = {
+        key
+        for key, schema in rows.file_schemas.items()
+        if not set(edit.filled) <= {field.name for field in schema if not pa.types.is_null(field.type)}
+    }
     numbers = [n for n, file in enumerate(rows.files) if n in counts or file.entry.schema in lacking]
 
     def run(task: list[int], output: Output) -> None:
@@ -164,7 +168,7 @@ class _Rewrite:
                     assigned and field.name not in self._rows.partition_columns
                 ):
                     fields[field.name] = field.with_nullable(True)
-            elif assigned:
+            elif assigned or (field.name in self._edit.filled and pa.types.is_null(fields[field.name].type)):
                 own = fields[field.name]
                 kind = own.type if recorded.field(field.name).type == field.type else field.type
                 fields[field.name] = own.with_type(kind).with_nullable(

@@ -25,7 +25,7 @@ from clonefs.parquet.schema import load_schema
 from clonefs.tables import history, inspection, merge, namespace, settings
 from clonefs.tables.draft import Drafts
 from clonefs.tables.rows import columns, constraints, rewriting, row_style, row_writing
-from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns
+from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns, stored_type
 from clonefs.tables.rows.duck import Duck, identifier
 from clonefs.tables.rows.rewriting import Edit
 from clonefs.tables.rows.row_draft import RowDraft
@@ -86,7 +86,8 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
     given = [name for name in rows.schema.names if values[name]]
     for name in given:
         row_style.require_exact(rows.name, rows.schema.field(name))
-    filled = () if overwrite else _filled(rows, given)
+    typed = _give_types(rows, staged, given)
+    filled = () if overwrite else (*_filled(rows, given), *typed)
     style, in_files = Style(), _names_in(rows.file_schemas.values())
     if model := rows.first_file():
         footer = pq.read_metadata(pa.PythonFile(rows.stream(model), mode="r"))
@@ -135,7 +136,9 @@ def update(rows: Rows, matches: str, assigned: Sequence[str], *, joined: bool) -
         picked = ", ".join(f"{'new' if n in assigned else 'old'}.{identifier(n)}" for n in rows.schema.names)
         after = f"SELECT {picked} FROM {rows.numbered} AS old JOIN {table} AS new USING ({FILE}, {ROW})"
         constraints.require_rows(duck, rows.name, concerned, duck.view(after))
-    filled, nulled = _filled(rows, assigned), tuple(name for name in assigned if values[name] < count)
+    typed = _give_types(rows, table, [name for name in assigned if values[name]])
+    filled = (*_filled(rows, assigned), *typed)
+    nulled = tuple(name for name in assigned if values[name] < count)
     rewriting.apply(rows, Edit(table, tuple(assigned), filled, nulled), draft := _new_draft(rows))
     draft.finish(new_columns=bool(filled))
     return _land(rows, draft, "update", count, _Beside.NOTHING if filled else _Beside.ADD)
@@ -231,6 +234,18 @@ def _names_in(schemas: Iterable[pa.Schema]) -> set[str]:
 def _is_optional(rows: Rows, name: str) -> bool:
     found = [schema.field(name).nullable for schema in rows.file_schemas.values() if name in schema.names]
     return not found or any(found)
+
+
+def _give_types(rows: Rows, table: str, given: Sequence[str]) -> list[str]:
+    """A column of the null type takes the type of its first values, which are in the DuckDB `table`."""
+    typed = [name for name in rows.untyped if name in given]
+    for name in typed:
+        kind = stored_type(name, rows.duck.db.sql(f"SELECT {identifier(name)} FROM {table}").types[0])
+        # A literal's type is just wide enough for itself, and would round or refuse later values.
+        if pa.types.is_decimal(kind):
+            kind = pa.decimal128(38, max(kind.scale, min(9, 38 - kind.precision + kind.scale)))
+        rows.give_type(name, pa.int64() if pa.types.is_signed_integer(kind) else kind)
+    return typed
 
 
 def _filled(rows: Rows, written: Sequence[str]) -> tuple[str, ...]:

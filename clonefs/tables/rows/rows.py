@@ -95,6 +95,15 @@ class Rows:
         """Each column's type in DuckDB."""
         return sql_types(self.duck, self.schema)
 
+    @property
+    def untyped(self) -> list[str]:
+        """The columns of Arrow's null type, which pandas gives to one that holds only `None`."""
+        return [field.name for field in self.schema if pa.types.is_null(field.type)]
+
+    def give_type(self, column: str, kind: pa.DataType) -> None:
+        """For the files that are written from now on. The views keep the type that the table has."""
+        self.schema = self.schema.set(self._positions[column], self.schema.field(column).with_type(kind))
+
     def schema_in(self, file: TableFile) -> pa.Schema:
         assert file.entry.schema is not None
         return self.file_schemas[file.entry.schema]
