@@ -368,3 +368,12 @@ def test_every_acknowledged_increment_counts(lake):
     with ThreadPoolExecutor(3) as pool:
         landed = sum(pool.map(increment, range(9)))
     assert landed > 1 and rows(lake, "FROM t") == [(landed,)]
+
+
+@pytest.mark.parametrize(("key", "spelled"), [("città", "citt%C3%A0"), ("sold on", "sold on")])
+def test_a_new_partition_spells_its_key_as_the_others_do(lake, tmp_path, key, spelled):
+    import_files(lake, "a.b.t", {f"{spelled}=x/f.parquet": parquet(n=[1, 2])})
+    lake.sql(f"INSERT INTO a.b.t VALUES (3, 'y'); UPDATE a.b.t SET \"{key}\" = 'z' WHERE n = 2")
+    lake.export("a.b.t", tmp_path / "out")
+    found = duckdb.sql(f"FROM '{tmp_path}/out/*/*.parquet' ORDER BY n").fetchall()
+    assert found == [(1, "x"), (2, "z"), (3, "y")]

@@ -4,10 +4,10 @@ import secrets
 import stat
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from msgspec.structs import replace
 
@@ -94,9 +94,18 @@ class RowDraft:
         for pair in partition:
             if path not in self._known:
                 self._known[path] = self._engine.read(partial(self._partitions_in, path))
-            path = (*path, self._known[path].get(pair) or _directory_name(*pair))
+            path = (*path, self._known[path].get(pair) or self._directory_name(*pair))
         names.check_path(path)
         return path
+
+    def _directory_name(self, key: str, value: str | None) -> str:
+        return f"{self._spellings.get(key) or _escaped(key)}={_value_in_path(value)}"
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Writers escape keys differently, and DuckDB and Polars take two spellings for two columns."""
+        totals = self._engine.read(lambda snap: btree.totals(snap, self._start))
+        return {unquote(key): key for key in totals.partition_keys}
 
     def _partitions_in(self, path: Parts, snap: Snapshot) -> dict[tuple[str, str | None], str]:
         directory = tree.lookup(snap, self._start, path)
@@ -123,15 +132,13 @@ class RowDraft:
         )
 
 
-def _directory_name(key: str, value: str | None) -> str:
+def _value_in_path(value: str | None) -> str:
     if value is None:
-        text = columns.NULL_PARTITION
-    elif value == columns.NULL_PARTITION or value.upper() == "NULL":
+        return columns.NULL_PARTITION
+    if value == columns.NULL_PARTITION or value.upper() == "NULL":
         # Readers take these words for NULL unless a letter is escaped.
-        text = f"%{ord(value[0]):02X}{value[1:]}"
-    else:
-        text = _escaped(value)
-    return f"{_escaped(key)}={text}"
+        return f"%{ord(value[0]):02X}{value[1:]}"
+    return _escaped(value)
 
 
 def _escaped(text: str) -> str:
