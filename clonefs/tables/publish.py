@@ -6,11 +6,15 @@ from clonefs.catalog import items, versions
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import ROOT, Base, Item
 from clonefs.catalog.transaction import Transaction
+from clonefs.catalog.values import ItemId
 from clonefs.errors import Conflict, InvalidInput, NotFound, Refused
 from clonefs.tables import gate, history, lifecycle, merge, namespace
 from clonefs.tables.engine import Engine
 from clonefs.tables.gate import Gate
 from clonefs.tables.reports import Landed
+
+#: As `Base.fork`: none of the clone's versions is known to be what its changes start from.
+_NO_VERSION = 0
 
 
 def run(engine: Engine, parts: Parts, *, merging: bool, message: str) -> Landed:
@@ -25,6 +29,40 @@ def run(engine: Engine, parts: Parts, *, merging: bool, message: str) -> Landed:
         return Landed(txn.seq, publication.versions)
 
     return gate.land(engine, seal, work)
+
+
+def take_back(txn: Transaction, clone_id: ItemId, base: Item, seq: int, undone: int | None) -> None:
+    """The transaction `seq` has been undone, so what the base lost of this clone's is unpublished again.
+
+    `base` is as it was before the undoing, and `undone` is the first version of it that `seq` made.
+    """
+    clone = items.get(txn, clone_id)
+    if clone is None or (link := clone.base) is None or clone.made_by >= seq:
+        return
+    if base.made_by == seq:
+        if link.time == base.created:
+            items.update(txn, clone, base=None)
+        return
+    if base.dropped is not None:
+        return
+    now = namespace.by_id(txn, base.id)
+    if clone.moved and clone.moved.transaction < seq and _name_then(link) == base.name != now.name:
+        link = replace(link, name=namespace.full_name(txn, now))
+    if undone and link.version < undone <= link.published:
+        if link.twin == link.published:
+            link = replace(link, fork=_NO_VERSION, published=now.version, twin=now.version)
+        else:
+            link = replace(link, fork=_first_fork(txn, clone, link, undone), published=link.version)
+    items.update(txn, clone, base=link)
+
+
+def _first_fork(txn: Transaction, clone: Item, link: Base, undone: int) -> int:
+    """The clone's version when it was cloned, if the base certainly holds nothing that it published since."""
+    kept = [one for one in versions.everything(txn, link.item) if link.version < one.number < undone]
+    if len(kept) < undone - link.version - 1 or any(one.operation == "publish" for one in kept):
+        return _NO_VERSION
+    starts = [one.number for one in versions.everything(txn, clone.id) if one.operation.endswith("clone")]
+    return max(starts, default=_NO_VERSION)
 
 
 def _base_of(txn: Transaction, clone: Item) -> Item:
@@ -132,6 +170,16 @@ class _Publication:
             return
         namespace.require_writable(txn, base)
         base = history.capture(txn, base)
+        if (
+            link.fork == _NO_VERSION
+            and base.metadata == clone.metadata
+            and not merge.differ(txn, base.head, clone.head)
+        ):
+            # The undoing was undone in its turn.
+            items.update(
+                txn, clone, base=replace(link, fork=clone.version, published=base.version, twin=base.version)
+            )
+            return
         if (moved := self._has_moved(base, link)) and not self._merging:
             raise Conflict(
                 f"{name} has changed since {clone_name} was cloned or last published (v{link.published} then,"
@@ -142,8 +190,9 @@ class _Publication:
             head, metadata = clone.head, clone.metadata
         elif ancestor is None:
             raise Conflict(
-                f"the version that {clone_name} started from has passed its retention, so its changes cannot"
-                f" be told from those of {name}. Clone again, or overwrite with `clonefs clone --replace`."
+                f"the version that {clone_name} started from has passed its retention, or a merge of it was"
+                f" undone, so its changes cannot be told from those of {name}. Clone again, or overwrite with"
+                " `clonefs clone --replace`."
             )
         else:
             try:

@@ -10,7 +10,7 @@ from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import Conflict, InvalidInput, NotFound
-from clonefs.tables import history, inspection, lifecycle, namespace, retention, selection
+from clonefs.tables import history, inspection, lifecycle, namespace, publish, retention, selection
 from clonefs.tables.names import Name, Number
 from clonefs.tables.reports import Restored
 
@@ -56,9 +56,10 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
         for found in reversed(versions.of_transaction(txn, seq))
         if found.kind == "commit"
     }
+    everything = list(items.everything(txn))
     affected = [
         item
-        for item in items.everything(txn)
+        for item in everything
         if item.id in made or seq in (item.made_by, item.dropped_by, item.moved and item.moved.transaction)
         if item.depth
         and (not within or any(namespace.parts_of(txn, item)[: len(top)] == top for top in within))
@@ -91,6 +92,10 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
             restored.append(_restore(txn, table, history.resolve(txn, table, Number(made[item.id] - 1))))
     if not restored:
         raise NotFound(f"transaction {seq} changed no such table that is still kept. See `clonefs log`.")
+    bases = {item.id: item for item in affected}
+    for clone in everything:
+        if clone.base and (base := bases.get(clone.base.item)):
+            publish.take_back(txn, clone.id, base, seq, made.get(base.id))
     return restored
 
 

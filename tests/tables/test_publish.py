@@ -97,3 +97,32 @@ def test_the_cost_follows_the_changes(make_volume, monkeypatch):
     lake.publish("db.s.c", merge=True)
     assert lake.describe("db.s.t").files == 20_002
     assert 0 < len(set(loads)) < 20
+
+
+def test_a_publish_that_was_undone_can_be_made_again(lake):
+    put(lake, "dev.s.a", "new", b"new")
+    lake.rename("dev.s.b", "dev.s.renamed")
+    import_files(lake, "dev.s.added", {"f": b"f"})
+    before, audited = state(lake, "prod.s"), state(lake, "dev.s")
+    lake.restore(before=lake.publish("dev.s").transaction)
+    assert state(lake, "prod.s") == before
+    lake.publish("dev.s")
+    assert state(lake, "prod.s") == audited
+
+
+def test_a_mended_clone_brings_its_undone_merge_along(lake):
+    put(lake, "dev.s.a", "ours", b"o")
+    put(lake, "prod.s.a", "theirs", b"t")
+    lake.restore(before=lake.publish("dev.s", merge=True).transaction)
+    put(lake, "dev.s.a", "mended", b"m")
+    with pytest.raises(Conflict):
+        lake.publish("dev.s")
+    lake.publish("dev.s", merge=True)
+    assert contents(lake, "prod.s.a") == contents(lake, "dev.s.a") | {"theirs": b"t"}
+
+
+def test_undoing_the_undoing_leaves_nothing_to_publish(lake):
+    remove(lake, "dev.s.a", "two")
+    undoing = lake.restore(before=lake.publish("dev.s").transaction)
+    lake.restore(before=undoing.transaction)
+    assert lake.publish("dev.s").versions == {}
