@@ -3,11 +3,12 @@
 from msgspec.structs import replace
 
 from clonefs.catalog import items, leases, nodes
+from clonefs.catalog.entry import Attributes
 from clonefs.catalog.items import Base, Item
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, LeaseId
 from clonefs.errors import Conflict, LeaseEnded
-from clonefs.tables import gate, history, lifecycle, merge, namespace
+from clonefs.tables import gate, history, lifecycle, merge, namespace, permissions
 from clonefs.tables.engine import Engine
 from clonefs.tables.gate import Gate
 from clonefs.tables.reports import Landed
@@ -55,8 +56,10 @@ def keep(txn: Transaction, view: LeaseId) -> list[str]:
         parts = namespace.parts_of(private, ended)
         parent = namespace.make_parents(txn, parts)
         stem = ended.name.encode()[:200].decode(errors="ignore")
-        clone = namespace.new_item(txn, parent, f"{stem}_run{view}", ended.attributes)
-        namespace.require_free(txn, parent, clone.name)
+        name = f"{stem}_run{view}"
+        if items.child(txn, parent.id, name):
+            name += f"_{txn.new_id()}"
+        clone = namespace.new_item(txn, parent, name, _kept_attributes(txn, private, began, ended, parent))
         clone = replace(clone, metadata=ended.metadata, claim=ended.claim, retention=ended.retention)
         if began and began.dropped is None:
             # Its first version is where the run started, so that `diff` and `publish --merge` work on it.
@@ -71,6 +74,25 @@ def keep(txn: Transaction, view: LeaseId) -> list[str]:
         kept.append(".".join((*parts[:-1], clone.name)))
     items.discard_views(txn, [view])
     return kept
+
+
+def _kept_attributes(
+    shared: Snapshot, private: Snapshot, began: Item | None, ended: Item, parent: Item
+) -> Attributes:
+    """Closed to whoever the run shut out, and to whoever has been shut out of the table meanwhile."""
+    attributes, owner = ended.attributes, ended.attributes.uid
+    gates = namespace.lineage(private, ended)[1:]
+    if began and (current := items.get(shared, began.id)):
+        gates += namespace.lineage(shared, current)[1:]
+        if not merge.same_rights(began.attributes, current.attributes):
+            attributes = permissions.narrowed(attributes, owner, [current.attributes])
+    guards = namespace.lineage(shared, parent)
+    missing = [
+        link.attributes
+        for link in gates
+        if not any(merge.same_rights(link.attributes, guard.attributes) for guard in guards)
+    ]
+    return permissions.narrowed(attributes, owner, missing, bits=permissions.SEARCH)
 
 
 class _Landing:
@@ -140,6 +162,8 @@ class _Landing:
         if twin := items.child(txn, parent.id, ended.name):
             if ended.is_table and not self._merging:
                 raise Conflict(f"{namespace.full_name(txn, twin)} has been made by somebody else meanwhile")
+            if twin.id != ended.id:
+                merge.rights(namespace.full_name(txn, twin), None, ended.attributes, twin.attributes)
             self._twins[ended.id] = twin.id
             return twin.id
         if began:
@@ -154,9 +178,8 @@ class _Landing:
         if sum(item.dropped is None for item in items.named(txn, current.parent, current.name)) > 1:
             raise Conflict(f"{name} has been made by somebody else meanwhile")
         if began and not merge.same_rights(began.attributes, ended.attributes):
-            if not any(merge.same_rights(side.attributes, current.attributes) for side in (began, ended)):
-                raise Conflict(f"the permissions of {name} have changed meanwhile")
-            current = namespace.set_attributes(txn, current, ended.attributes)
+            attributes = merge.rights(name, began.attributes, ended.attributes, current.attributes)
+            current = namespace.set_attributes(txn, current, attributes)
         if not _wrote(txn, began, ended):
             return
         start = began or replace(ended, head=None)

@@ -1,5 +1,7 @@
 """Combining two sides' changes to a table, file by file."""
 
+import stat
+
 from msgspec.structs import replace
 
 from clonefs.catalog import nodes, tree
@@ -17,6 +19,29 @@ def same_rights(first: Attributes, second: Attributes) -> bool:
         second.gid,
         second.xattrs,
     )
+
+
+def rights(what: str, ancestor: Attributes | None, ours: Attributes, theirs: Attributes) -> Attributes:
+    """`theirs`, with our change of permissions. `ancestor` is `None` for a directory that both sides made."""
+    if ancestor is None:
+        if _may_admit_more(theirs, ours):
+            raise Conflict(f"both sides have made {what}, with different permissions")
+        return theirs
+    if same_rights(ours, ancestor) or same_rights(ours, theirs):
+        return theirs
+    if not same_rights(theirs, ancestor):
+        raise Conflict(f"both sides have changed the permissions of {what}")
+    return replace(ours, mtime=theirs.mtime, atime=theirs.atime)
+
+
+def _may_admit_more(directory: Attributes, than: Attributes) -> bool:
+    """The owner counts only if nobody else may enter: two users of one team often make the same directory."""
+    if than.mode & stat.S_IXOTH:
+        return False
+    if not than.mode & stat.S_IXGRP and directory.uid != than.uid:
+        return True
+    wider = directory.mode & ~than.mode & (stat.S_IXGRP | stat.S_IXOTH)
+    return bool(wider) or (directory.gid, directory.xattrs) != (than.gid, than.xattrs)
 
 
 def _same(first: Entry | None, second: Entry | None) -> bool:
@@ -46,19 +71,23 @@ def trees(
             directories[path] = replace(new, child=None, totals=None)
         if _same(old, new):
             continue
-        other = tree.lookup(txn, theirs, path)
+        other, shown = tree.lookup(txn, theirs, path), f"{'/'.join(path)} in {name}"
         if old and old.is_directory and new is None:
             emptied.append(path)
         elif new and new.is_directory and other and other.is_directory:
-            if old and old.is_directory:
-                edits[path] = replace(other, attributes=new.attributes)
+            before = old.attributes if old and old.is_directory else None
+            edits[path] = replace(other, attributes=rights(shown, before, new.attributes, other.attributes))
         elif (_same(old, other) and (old and old.child) == (other and other.child)) or (
             path in directories and not other
         ):
             edits[path] = directories.get(path, new)
         elif not (new and other and new.has_content_of(other)):
             what = "removed" if new is None and other is None else "changed"
-            raise Conflict(f"both sides have {what} {'/'.join(path)} in {name}")
+            raise Conflict(f"both sides have {what} {shown}")
+        elif old and old.is_file and new.is_file:
+            edits[path] = replace(
+                other, attributes=rights(shown, old.attributes, new.attributes, other.attributes)
+            )
     for path in [path for path, entry in edits.items() if entry]:
         for parent in (path[:depth] for depth in range(1, len(path)) if path[:depth] not in edits):
             if (other := tree.lookup(txn, theirs, parent)) is None:
