@@ -76,11 +76,14 @@ def encode(record: Record) -> bytes:
 
 def decode(body: bytes | memoryview, where: str) -> Record:
     try:
-        packed = zstandard.ZstdDecompressor().decompressobj().decompress(body)
+        packed = (frame := zstandard.ZstdDecompressor().decompressobj()).decompress(body)
+        # The checksum comes last, and zstd takes its absence for input that is yet to come.
+        if not frame.eof:
+            raise Damaged(f"{where} is damaged: it is not whole.")
         if (found := msgpack.decode(packed, type=_Header).format) > FORMAT:
             raise CatalogUnavailable(f"{where} has format {found}, from a newer release. Upgrade clonefs.")
         return msgpack.decode(packed, type=Record)
-    except (zstandard.ZstdError, DecodeError, UnicodeDecodeError) as error:
+    except (zstandard.ZstdError, DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Damaged(f"{where} is damaged: {error}.") from error
 
 

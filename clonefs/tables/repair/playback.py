@@ -1,5 +1,6 @@
 """Reading the journal back: its newest checkpoint and the records after it, checked and kept on disk."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -65,7 +66,7 @@ class Playback:
         for body in _frames(self._checkpoint):
             self._newest = self._checked(body, checkpoint.key, number)
             whole -= FRAME.size + len(body)
-        if whole or self._number != number:
+        if whole or not _ends_properly(self._checkpoint) or self._number != number:
             raise Damaged(f"{self._store.url}/{checkpoint.key} is damaged: it is not whole.")
         self.modified_ns = checkpoint.modified_ns
 
@@ -89,6 +90,12 @@ class Playback:
         if (record.volume, record.number) != (self._volume, number):
             raise Damaged(f"{where} is damaged: it is record {record.number} of the volume {record.volume}.")
         return record
+
+
+def _ends_properly(checkpoint: Path) -> bool:
+    with checkpoint.open("rb") as file:
+        file.seek(-FRAME.size, os.SEEK_END)
+        return file.read() == FRAME.pack(0)
 
 
 def _frames(path: Path) -> Iterator[bytes]:
