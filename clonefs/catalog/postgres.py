@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import unquote
 
 import psycopg
 import tenacity
@@ -34,10 +34,10 @@ _typed_urls: dict[str, str] = {}
 
 
 def without_password(url: str) -> str:
-    parts = urlsplit(url)
-    login, at, hosts = parts.netloc.rpartition("@")
-    query = urlencode([(key, value) for key, value in parse_qsl(parts.query) if "password" not in key])
-    return f"{parts.scheme}://{login.partition(':')[0]}{at}{hosts}{parts.path}{'?' if query else ''}{query}"
+    # As libpq reads it, and `urlsplit` does not: a password may hold `#`, `?` and `[`, and `+` is no space.
+    place, _, query = re.sub(r"^(\w+://[^:@/]*):(?:[^/?]*|[^/@]*)@", r"\1@", url).partition("?")
+    kept = [pair for pair in query.split("&") if pair and "password" not in unquote(pair.partition("=")[0])]
+    return f"{place}?{'&'.join(kept)}" if kept else place
 
 
 def remember_password(url: str) -> str:
