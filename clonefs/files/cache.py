@@ -2,7 +2,7 @@
 
 An object is cut into segments, each a sparse file: a page with the checksum of each block that is
 there, then the blocks. Nothing is synced and readers take no lock, because a block counts only if it
-matches its checksum.
+matches its checksum. A file that was just uploaded joins the cache as it is, in place of segments.
 
 The length of the ledger file is an upper bound on the space in use. A writer appends to it first,
 which is atomic between processes, and holds its lock shared until it has written. Whoever finds it
@@ -15,8 +15,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -65,6 +66,9 @@ class DiskCache:
 
     def read(self, name: str, obj: StoredObject, blocks: range) -> Iterator[Blocks]:
         """Those of the blocks that are here and whole, in order."""
+        if found := self._read_whole(self._whole(name), obj, blocks):
+            yield found
+            return
         for path, part in self._split(name, blocks):
             try:
                 yield from self._read_segment(path, obj, part)
@@ -73,6 +77,8 @@ class DiskCache:
 
     def missing(self, name: str, blocks: range) -> list[int]:
         """Those of the blocks that were never written or are gone, without reading any."""
+        if os.path.exists(self._whole(name)):
+            return []
         absent: list[int] = []
         for path, part in self._split(name, blocks):
             try:
@@ -94,22 +100,39 @@ class DiskCache:
             data = blocks.data[first * BLOCK_SIZE : stop * BLOCK_SIZE]
             piece = Blocks(part.start, data, checksums_of(blocks.checksums, first, stop))
             try:
-                try:
-                    self._write_within_limit(path, piece)
-                except FileNotFoundError:
-                    self._directory.mkdir(0o700, parents=True, exist_ok=True)
-                    Path(self._segments).mkdir(0o700, exist_ok=True)
-                    self._write_within_limit(path, piece)
+                self._add(_HEADER_SIZE + len(data), partial(_write_segment, path, piece))
             except OSError as error:
                 if not self._warned:
                     self._warned = True
                     log.warning("cannot write to the cache in %s: %s", self._directory, error)
 
+    def link(self, name: str, path: Path, size: int) -> None:
+        """Keep a file that will not change again, without copying it. Raises `OSError`."""
+        with suppress(FileExistsError):
+            self._add(size, partial(os.link, path, self._whole(name)))
+
     def forget(self, name: str, size: int) -> None:
         """Remove every block of an object."""
-        for path, _ in self._split(name, covering(0, size)):
+        for path in (self._whole(name), *(path for path, _ in self._split(name, covering(0, size)))):
             with suppress(FileNotFoundError, NotADirectoryError):
                 os.unlink(path)
+
+    def _whole(self, name: str) -> str:
+        return f"{self._segments}/{name}.whole"
+
+    def _read_whole(self, path: str, obj: StoredObject, blocks: range) -> Blocks | None:
+        start, end = blocks.start * BLOCK_SIZE, min(blocks.stop * BLOCK_SIZE, obj.content.size)
+        try:
+            with _opened(path, os.O_RDONLY) as fd:
+                data = memoryview(os.pread(fd, end - start, start))
+                self._touch(path, fd)
+            recorded = checksums_of(obj.content.checksums, blocks.start, blocks.stop)
+            if len(data) == end - start and checksum_blocks(data) == recorded:
+                return Blocks(blocks.start, data, recorded)
+            os.unlink(path)
+        except OSError:
+            pass
+        return None
 
     def _split(self, name: str, blocks: range) -> Iterator[tuple[str, range]]:
         first = blocks.start
@@ -154,19 +177,26 @@ class DiskCache:
             with suppress(OSError):
                 os.utime(fd)
 
-    def _write_within_limit(self, path: str, blocks: Blocks) -> None:
-        units = _units(_HEADER_SIZE + len(blocks.data))
-        if units > self._limit_units or self._write_if_room(path, blocks, units):
+    def _add(self, size: int, write: Callable[[], None]) -> None:
+        try:
+            self._write_within_limit(write, _units(size))
+        except FileNotFoundError:
+            self._directory.mkdir(0o700, parents=True, exist_ok=True)
+            Path(self._segments).mkdir(0o700, exist_ok=True)
+            self._write_within_limit(write, _units(size))
+
+    def _write_within_limit(self, write: Callable[[], None], units: int) -> None:
+        if units > self._limit_units or self._write_if_room(write, units):
             return
         if self._evicting.acquire(timeout=_LOCK_PATIENCE):
             try:
-                if not self._write_if_room(path, blocks, units):
+                if not self._write_if_room(write, units):
                     self._evict(units)
-                    self._write_if_room(path, blocks, units)
+                    self._write_if_room(write, units)
             finally:
                 self._evicting.release()
 
-    def _write_if_room(self, path: str, blocks: Blocks, units: int) -> bool:
+    def _write_if_room(self, write: Callable[[], None], units: int) -> bool:
         with _opened(self._ledger, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as ledger:
             if not _try_lock(ledger, fcntl.LOCK_SH):
                 return False
@@ -175,9 +205,7 @@ class DiskCache:
                     return False
                 if os.lseek(ledger, 0, os.SEEK_CUR) > self._limit_units:
                     return False
-                with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
-                    if os.pwrite(fd, blocks.data, _data_offset(blocks.first)) == len(blocks.data):
-                        os.pwrite(fd, blocks.checksums, blocks.first % _SEGMENT_BLOCKS * CHECKSUM_SIZE)
+                write()
                 return True
             finally:
                 # Closing would not be enough: a child forked meanwhile shares the lock.
@@ -221,6 +249,12 @@ def clear_cache(cache_dir: Path) -> None:
                 os.unlink(path)
         if ledger is not None:
             os.ftruncate(ledger, 0)
+
+
+def _write_segment(path: str, blocks: Blocks) -> None:
+    with _opened(path, os.O_WRONLY | os.O_CREAT) as fd:
+        if os.pwrite(fd, blocks.data, _data_offset(blocks.first)) == len(blocks.data):
+            os.pwrite(fd, blocks.checksums, blocks.first % _SEGMENT_BLOCKS * CHECKSUM_SIZE)
 
 
 def _units(size: int) -> int:

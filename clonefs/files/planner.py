@@ -159,7 +159,9 @@ class Planner:
             self._head_read = max(self._head_read, end)
             self._opened(file)
         else:
-            if ahead := run.read_ahead(shape, file.size, copying=run.start == 0 and not file.footer_read):
+            copying = run.start == 0 and not file.footer_read
+            looking_up = not self._stripes.window and run.reads_on_from_first_column(shape)
+            if ahead := run.read_ahead(shape, file.size, all_columns=copying or looking_up):
                 self._want(file, *ahead)
             self._read_columns(file, shape, run, start, end)
             if (run.start, run.end) == (start, end):

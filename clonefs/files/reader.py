@@ -68,10 +68,14 @@ class Reader:
             self._streams.discard(token)
 
     def adopt(self, obj: StoredObject, path: Path) -> None:
-        """Copy a file that was just uploaded into the cache, unless it would push much else out."""
+        """Cache a file that was just uploaded and will not change, unless it would push much else out."""
         if obj.content.size > self._cache_size // 4 or not obj.content.checksums:
             return
         name = cache_name(obj)
+        with suppress(OSError):
+            self._cache.link(name, path, obj.content.size)
+            return
+        # The cache is on another file system.
         with suppress(OSError), path.open("rb", buffering=0) as file:
             for first in covering(0, obj.content.size)[::REQUEST_BLOCKS]:
                 checksums = checksums_of(obj.content.checksums, first, first + REQUEST_BLOCKS)

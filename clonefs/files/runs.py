@@ -35,6 +35,10 @@ class Run:
         """Whether the program itself, and not only the kernel, has read on into another stripe."""
         return self.end > shape.stripe_start(self.first_stripe(shape) + 1) + self.spill
 
+    def reads_on_from_first_column(self, shape: Shape) -> bool:
+        first = shape.stripes[self.first_stripe(shape)]
+        return self.start <= shape.bounds[first] and self.end > shape.bounds[first + 1] + self.spill
+
     def cut_chunk(self, shape: Shape) -> int | None:
         """For a run of one read: the chunk that the program is reading whole, if the kernel cut it short.
 
@@ -50,12 +54,12 @@ class Run:
         self.planned_end = min(shape.bounds[chunk + 1] + _TRAIL, self.end + _LONGEST_GUESS, size)
         return self.planned_end
 
-    def read_ahead(self, shape: Shape, size: int, *, copying: bool) -> tuple[int, int] | None:
+    def read_ahead(self, shape: Shape, size: int, *, all_columns: bool) -> tuple[int, int] | None:
         """The next range to fetch, if it is time for one."""
         length = self.end - self.start
         if length <= LEAST_SPILL:
             return None
-        limit = min(size, self._limit(shape, size, copying))
+        limit = min(size, self._limit(shape, size, all_columns))
         end = min(limit, self.end + min(8 * length, _LONGEST_READAHEAD))
         if end <= max(self.end, self.planned_end):
             return None
@@ -65,17 +69,18 @@ class Run:
         start, self.planned_end = max(self.end, self.planned_end), end
         return start, end
 
-    def _limit(self, shape: Shape, size: int, copying: bool) -> int:
+    def _limit(self, shape: Shape, size: int, all_columns: bool) -> int:
         """The end of the largest thing (file, stripe or chunk) that this run seems to read whole."""
         stripe = self.first_stripe(shape)
         stripe_start, stripe_end = shape.stripe_start(stripe), shape.stripe_start(stripe + 1)
         if self.leaves_its_stripe(shape) and self.end - self.start > stripe_end - stripe_start:
             return size
-        if copying:
-            return stripe_end + LEAST_SPILL + SPILL_BACK
+        trail = _TRAIL if self.spill == LEAST_SPILL else 0
+        if all_columns:
+            return stripe_end + (LEAST_SPILL + SPILL_BACK if self.start == 0 else trail)
         first, chunk = shape.chunk_at(self.start + SPILL_BACK), shape.chunk_at(self.end - 1)
         if chunk == first or self.end - shape.bounds[chunk] > self.spill:
-            return shape.bounds[chunk + 1] + (_TRAIL if self.spill == LEAST_SPILL else 0)
+            return shape.bounds[chunk + 1] + trail
         beyond_first = self.end - shape.bounds[first + 1]
         if beyond_first > 2 * self.spill and self.end != shape.bounds[chunk + 1]:
             return min(stripe_end, self.end + beyond_first // 2)

@@ -56,7 +56,9 @@ class Browser:
             await trio.to_thread.run_sync(self._prepare_version, schema, name)
         async with self._backend.names.shared():
             where = parent.where()
-            [found], behind = await self._follower.read(lambda snap: places.find(snap, where, [name]))
+            [found], behind = await self._follower.read(
+                lambda snap: places.find(snap, where, [name]), brief=isinstance(where, Location)
+            )
             if is_alias and (known := parent.inside.children.get(name)):
                 if found and known.is_same(found):
                     known.set_entry(found.entry)

@@ -275,14 +275,18 @@ class Files:
 
     async def _put_away(self, staged: StagedFile, object_id: ObjectId | None) -> None:
         engine = self._backend.engine
+        stored = None
         staged.rest()
-        with suppress(ClonefsError):
-            if object_id and not engine.has_local_store:
+        if object_id and not engine.has_local_store:
+            with suppress(ClonefsError):
                 stored = await self._reads.stored(object_id)
-                await trio.to_thread.run_sync(
-                    engine.reader.adopt, stored, staged.path, limiter=self._adoptions
-                )
-        await trio.to_thread.run_sync(staged.discard)
+
+        def cache_and_remove() -> None:
+            if stored:
+                engine.reader.adopt(stored, staged.path)
+            staged.discard()
+
+        await trio.to_thread.run_sync(cache_and_remove, limiter=self._adoptions)
 
     # For commands
 

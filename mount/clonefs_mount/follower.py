@@ -57,9 +57,10 @@ class Follower:
             if alias.parent is None and alias.inside.children:
                 self._kernel.drop_names(alias, alias.inside.children)
 
-    async def read(self, work: Callable[[Snapshot], T]) -> tuple[T, bool]:
+    async def read(self, work: Callable[[Snapshot], T], *, brief: bool = False) -> tuple[T, bool]:
         """A query's result, and whether to `catch_up` before showing it, lest half a transaction show."""
-        return await self._backend.read(lambda snap: (work(snap), self.is_behind(snap)))
+        read = self._backend.peek if brief else self._backend.read
+        return await read(lambda snap: (work(snap), self.is_behind(snap)))
 
     def is_behind(self, snap: Snapshot) -> bool:
         return self._news(snap).touched != {}

@@ -59,7 +59,7 @@ class Namer:
             inode = await self.claim(parent, entry, caller)
         else:
             async with self._backend.names.shared():
-                await self._backend.read(check)
+                await self._backend.peek(check)
                 parent.location()
                 inode = self._added(parent, Found(entry), caller, entry.attributes.mtime)
                 parent.inside.unstored.add(name)

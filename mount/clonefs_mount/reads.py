@@ -40,7 +40,7 @@ class Reads:
 
     async def require_kept(self, object_id: ObjectId) -> StoredObject:
         """The object's row as the catalog has it now. Raises `Collected`."""
-        found = (await self._backend.read(lambda snap: objects.load(snap, [object_id])))[object_id]
+        found = (await self._backend.peek(lambda snap: objects.load(snap, [object_id])))[object_id]
         self.remember(found)
         return found
 

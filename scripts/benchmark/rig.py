@@ -5,7 +5,8 @@ import os
 import shutil
 import socket
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
@@ -48,6 +49,16 @@ class Rig(ExitStack):
 
     def new_path(self) -> Path:
         return self.home / str(next(self._numbers))
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """The buckets and paths that are made inside go at the end, or a run would fill the disk."""
+        places = self.home, self.minio.directory / "data"
+        before = {path for place in places for path in place.iterdir()}
+        os.sync()
+        yield
+        for path in {path for place in places for path in place.iterdir()} - before:
+            shutil.rmtree(path)
 
     def system(self, name: str, *tables: str) -> System:
         """The one system of this name that the reads share, holding at least these tables."""

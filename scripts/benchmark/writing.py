@@ -1,6 +1,5 @@
 """The cases that bring tables in and take them out. Each run has a new volume, which holds no equal file."""
 
-import os
 import shutil
 from functools import partial
 
@@ -9,7 +8,7 @@ from benchmark.measuring import Sample, metered, run
 from benchmark.queries import every_byte
 from benchmark.reading import download
 from benchmark.rig import CLONEFS, DIRECT, JUICEFS, Rig
-from benchmark.systems import Clonefs
+from benchmark.systems import Clonefs, Rclone
 
 _NEAR_RCLONE = Target((DIRECT,), 1 / 1.2)
 
@@ -18,34 +17,46 @@ def _stored_answer(clonefs: Clonefs, table: str, rig: Rig) -> str:
     clonefs.command("export", f"{Clonefs.SCHEMA}.{table}", copy := rig.new_path())
     answer = every_byte(copy)
     shutil.rmtree(copy)
-    clonefs.empty_cache()
     return answer
 
 
 def _copy_in(system: str, table: str, rig: Rig) -> Sample:
-    source, target = rig.table(table), rig.new_system(system)
-    os.sync()
-    with target.mounted() as mount:
-        sample = metered(partial(run, "cp", "-r", source, mount.root), rig.link, mount.daemon)
-    sample.answer = _stored_answer(target, table, rig) if isinstance(target, Clonefs) else every_byte(source)
+    source = rig.table(table)
+    with rig.temporarily():
+        target, answer = rig.new_system(system), every_byte(source)
+        with target.mounted() as mount:
+            sample = metered(partial(run, "cp", "-r", source, mount.root), rig.link, mount.daemon)
+        sample.answer = _stored_answer(target, table, rig) if isinstance(target, Clonefs) else answer
     return sample
 
 
+def _copy_within(system: str, rig: Rig) -> Sample:
+    with rig.system(system, "large").mounted() as mount:
+        copy = mount.root / f"copy{rig.new_path().name}"
+        sample = metered(partial(run, "cp", "-r", mount.root / "large", copy), rig.link, mount.daemon)
+        sample.answer = str(sorted((path.name, path.stat().st_size) for path in copy.iterdir()))
+        return sample
+
+
 def _by_command(table: str, words: list[str], rig: Rig) -> Sample:
-    source, clonefs = rig.table(table), rig.new_clonefs()
-    with clonefs.mounted():
-        os.sync()
+    source = rig.table(table)
     command = [str(source) if word == "SOURCE" else word for word in words]
-    sample = metered(partial(clonefs.command, *command), rig.link)
-    sample.answer = _stored_answer(clonefs, table, rig)
+    with rig.temporarily():
+        clonefs = rig.new_clonefs()
+        # Mounting makes the schema, and reading puts the source in the page cache.
+        with clonefs.mounted():
+            every_byte(source)
+        sample = metered(partial(clonefs.command, *command), rig.link)
+        sample.answer = _stored_answer(clonefs, table, rig)
     return sample
 
 
 def _upload(table: str, rig: Rig) -> Sample:
-    rclone, source = rig.rclone(), rig.table(table)
-    os.sync()
-    sample = metered(partial(rclone.copy, source, f"{rclone.remote}/copy{rig.new_path().name}"), rig.link)
-    sample.answer = every_byte(source)
+    source = rig.table(table)
+    with rig.temporarily():
+        rclone, answer = Rclone(rig.home, rig.minio.new_bucket(), rig.link.endpoint), every_byte(source)
+        sample = metered(partial(rclone.copy, source, rclone.remote), rig.link)
+    sample.answer = answer
     return sample
 
 
@@ -89,4 +100,9 @@ def _cases(table: str, mounted: float, under_run: float) -> list[Case]:
     ]
 
 
-CASES = [*_cases("large", 1.3, 2), *_cases("small", 1, 5)]
+_WITHIN = {system: partial(_copy_within, system) for system in (CLONEFS, JUICEFS)}
+CASES = [
+    *_cases("large", 1.3, 2),
+    *_cases("small", 1, 5),
+    Case("cp-within", "write", "`cp -r` inside the mount, large", _WITHIN),
+]

@@ -3,9 +3,11 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -274,6 +276,29 @@ def test_a_cache_that_cannot_be_written_or_vanishes_only_costs_speed(bucket):
     assert bytes(reader.open(obj).read(0, MB)) == data
     reader.close()
     assert cache_usage(bucket.cache) >= MB
+
+
+@pytest.mark.parametrize("harm", ["flip", "truncate"])
+def test_damage_to_an_adopted_file_is_fetched_again(bucket, harm):
+    obj, data = bucket.add(MB)
+    bucket.reader().adopt(obj, bucket.directory / obj.key)
+    [path] = bucket.cached_files()
+    path.write_bytes(data[:-1] + (bytes([data[-1] ^ 1]) if harm == "flip" else b""))
+    assert bytes(bucket.read_once(obj)) == data
+    assert bucket.damaged == []
+
+
+def test_a_file_from_another_file_system_is_adopted_and_forgotten_like_any(bucket):
+    (near, _), (far, data) = bucket.add(MB), bucket.add(9 * MB)
+    reader = bucket.reader()
+    reader.adopt(near, bucket.directory / near.key)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        Path(file.name).write_bytes(data)
+        reader.adopt(far, Path(file.name))
+    assert bytes(reader.open(far).read(0, 9 * MB)) == data
+    assert bucket.requests == []
+    reader.forget([near, far])
+    assert bucket.cached_files() == []
 
 
 def test_an_adopted_file_is_warm_until_forgotten_or_cleared(bucket):
