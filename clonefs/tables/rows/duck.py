@@ -20,6 +20,7 @@ from clonefs.errors import ClonefsError, InvalidInput, NoSpace
 from clonefs.files.reader import OpenObject
 from clonefs.files.workspace import Workspace
 from clonefs.tables.engine import Engine
+from clonefs.tables.rows import interruption
 from clonefs.tables.rows.object_file import ObjectFile
 
 _PROTOCOL = "clonefsrows"
@@ -127,6 +128,7 @@ class Duck:
         self.scratch = self.held.enter_context(Workspace(engine.staging))
         self.failures: list[ClonefsError] = []
         self._numbers = count()
+        self._interrupted = False
         self._files = _Files()
         spill = {"temp_directory": str(self.scratch / "spill")}
         self.db = self.held.enter_context(connect(spill))
@@ -139,6 +141,7 @@ class Duck:
         except duckdb.Error as error:
             self.held.close()
             raise InvalidInput(f"${MEMORY_LIMIT_VARIABLE} must be a size such as 2GB.") from error
+        self.held.enter_context(interruption.noticing(self._interrupt))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
@@ -150,9 +153,20 @@ class Duck:
         # DuckDB swallows Ctrl-C, and raises this instead.
         if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
+        self.proceed()
         if isinstance(error, duckdb.Error | pa.ArrowException) or type(error) is OSError:
             assert error is not None
             raise self.explained(error) from error
+
+    def _interrupt(self) -> None:
+        self._interrupted = True
+        with suppress(duckdb.Error):
+            self.db.interrupt()
+
+    def proceed(self) -> None:
+        """Raises a Ctrl-C that DuckDB has dropped."""
+        if self._interrupted:
+            raise KeyboardInterrupt from None
 
     def explained(self, error: BaseException) -> ClonefsError:
         if self.failures:

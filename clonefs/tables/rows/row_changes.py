@@ -209,6 +209,7 @@ def create(
             table = history.begin(txn, table, "create")
         return settings.apply(txn, table, values).version
 
+    duck.proceed()
     return Change(name, engine.command(land), count, draft.files_written)
 
 
@@ -321,6 +322,7 @@ def _land(rows: Rows, draft: RowDraft, operation: str, count: int, beside: _Besi
         message = f"{count:,} row{'' if count == 1 else 's'}"
         return history.replace_head(txn, table, head, metadata, operation, message).version
 
+    rows.duck.proceed()
     version = rows.duck.engine.command(work)
     return Change(rows.name, version, count, draft.files_written, draft.files_removed)
 
