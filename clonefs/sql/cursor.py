@@ -115,7 +115,8 @@ class Cursor:
 
     def expected(self, what: str) -> InvalidInput:
         found = "the end of the statement" if self.done else repr(self.peek().text[:40])
-        return InvalidInput(f"syntax error at {self.where()}: expected {what}, and found {found}.")
+        hint = ' A name with a hyphen needs quotes: "my-name".' if found == "'-'" else ""
+        return InvalidInput(f"syntax error at {self.where()}: expected {what}, and found {found}.{hint}")
 
     def unsupported(self, what: str, advice: str, token: Token | None = None) -> Refused:
         return Refused(f"{self.where(token)}: {what} is not supported. {advice}")

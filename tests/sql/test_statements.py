@@ -415,3 +415,8 @@ def test_local_files_can_be_loaded(lake, tmp_path):
         f"CREATE TABLE a.b.t AS FROM read_csv('{tmp_path}/n.csv'); INSERT INTO a.b.t FROM '{tmp_path}/n.csv'"
     )
     assert rows(lake, "SELECT sum(n) FROM a.b.t") == [(6,)]
+
+
+def test_a_hyphen_in_a_name_is_explained(lake):
+    with pytest.raises(InvalidInput, match="needs quotes"):
+        lake.sql("CREATE TABLE my-project.d.t (n INT)")
