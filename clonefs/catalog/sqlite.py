@@ -1,5 +1,7 @@
 """A catalog in one SQLite file, for one host."""
 
+import fcntl
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -10,10 +12,18 @@ from clonefs.catalog.connection import PATIENCE_SECONDS, STREAMED_ROWS, Row
 from clonefs.errors import CatalogUnavailable, ClonefsError, NoSpace
 
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_WHEN_BUSY = "Another process has held its lock for too long: see `clonefs status`."
+#: The first with RETURNING.
+_OLDEST_SQLITE = (3, 35)
 
 
 class SqliteDatabase:
     def __init__(self, path: Path) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise CatalogUnavailable(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and a catalog needs 3.35 or later."
+                " Use a Python from uv or conda, or a PostgreSQL catalog."
+            )
         self.path = path
 
     @property
@@ -58,6 +68,7 @@ class SqliteDatabase:
 
     def scrub(self) -> bool:
         with closing(self.connect()) as connection:
+            connection.take_turn()
             # Even with `secure_delete`, splitting a page leaves stale copies of its cells.
             connection.run("VACUUM")
             connection.run("PRAGMA busy_timeout = 5000")
@@ -68,6 +79,7 @@ class SqliteDatabase:
 class SqliteConnection:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._turn: int | None = None
         try:
             self._db = sqlite3.connect(
                 f"{path.as_uri()}?mode=rw",
@@ -81,6 +93,8 @@ class SqliteConnection:
             raise self._explain(error) from error
         self._db.create_function("now_ns", 0, time.time_ns)
         self.run("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync leaves the data in the drive's cache.
+        self.run("PRAGMA fullfsync = ON")
         # Paths can hold partition values, and `purge` promises that those leave the file.
         self.run("PRAGMA secure_delete = ON")
         self.run("PRAGMA journal_size_limit = 67108864")
@@ -114,39 +128,57 @@ class SqliteConnection:
     def begin_read(self) -> None:
         self.run("BEGIN")
 
-    def begin_write(self) -> None:
-        # SQLite's own wait sleeps up to 100 ms at a time, so a busy process would starve the
-        # others, and it cannot be interrupted.
+    def take_turn(self) -> None:
+        """Keep every other writer waiting until this connection commits, rolls back or closes.
+
+        SQLite checkpoints inside COMMIT, after it has let go of its own lock. Before 3.51.3, a commit that
+        overlaps a checkpoint can lose pages: https://sqlite.org/wal.html#walresetbug.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
-        self.run("PRAGMA busy_timeout = 0")
         try:
+            # Not the file: closing any descriptor of it would drop SQLite's locks.
+            self._turn = os.open(self._path.parent, os.O_RDONLY)
             while True:
-                try:
-                    self._db.execute("BEGIN IMMEDIATE")
-                    return
-                except sqlite3.Error as error:
-                    if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                        raise self._explain(error) from error
+                with suppress(BlockingIOError):
+                    return fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if time.monotonic() > deadline:
+                    raise CatalogUnavailable(
+                        f"cannot use the catalog {self._path}: it is locked. {_WHEN_BUSY}"
+                    )
                 time.sleep(0.001)
-        finally:
-            self.run(f"PRAGMA busy_timeout = {int(PATIENCE_SECONDS * 1000)}")
+        except OSError as error:
+            raise CatalogUnavailable(f"cannot lock the catalog {self._path}: {error.strerror}.") from error
+
+    def _end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            # A forked child may have a copy of the descriptor.
+            fcntl.flock(turn, fcntl.LOCK_UN)
+            os.close(turn)
+
+    def begin_write(self) -> None:
+        self.take_turn()
+        self.run("BEGIN IMMEDIATE")
 
     def commit(self) -> None:
         self.run("COMMIT")
+        self._end_turn()
 
     def rollback(self) -> None:
         if self._db.in_transaction:
             self.run("ROLLBACK")
+        self._end_turn()
 
     def close(self) -> None:
         self._db.close()
+        self._end_turn()
 
     def _explain(self, error: sqlite3.Error) -> ClonefsError:
         match _code(error):
             case sqlite3.SQLITE_FULL:
                 return NoSpace(f"the disk that holds the catalog {self._path} is full. Free some space.")
             case sqlite3.SQLITE_BUSY:
-                step = "Another process has held its lock for too long: see `clonefs status`."
+                step = _WHEN_BUSY
             case code if code in _CORRUPT:
                 step = "Rebuild the volume from its store with `clonefs recover`."
             case _:
