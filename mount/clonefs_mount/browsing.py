@@ -108,12 +108,11 @@ class Browser:
         if offset - _FIRST_COOKIE >= len(directory.cookies):
             return
         after = directory.cookies[offset - _FIRST_COOKIE] if offset >= _FIRST_COOKIE else ""
-        current = offset > 0 and (listing.after, listing.epoch) == (after, directory.epoch)
-        if current and (listing.ahead or listing.is_last):
-            self._give(listing, token)
-            return
+        # Also for what was read ahead: the follower would miss an inode made while it compares the others.
         async with self._backend.names.shared():
-            behind = await self._read_ahead(listing, after)
+            current = offset > 0 and (listing.after, listing.epoch) == (after, directory.epoch)
+            is_at_hand = current and (listing.ahead or listing.is_last)
+            behind = not is_at_hand and await self._read_ahead(listing, after)
             self._give(listing, token)
         if behind:
             # The entries are counted as handed out, so the reply must go.
