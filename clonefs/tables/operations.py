@@ -360,7 +360,14 @@ def _rename_item(txn: Transaction, item: Item, parent: Item, name: str) -> None:
         namespace.require_unprotected(txn, taken, "replace")
         lifecycle.mark_dropped(txn, taken, removed=True)
     earlier = lifecycle.predecessor(txn, parent, name)
-    if earlier is None or item.read_only or namespace.protector(txn, item):
+    # Its files would come under the earlier table's permissions, which only their owner may decide.
+    may_give = earlier and item.attributes.uid in (txn.actor.uid, earlier.attributes.uid)
+    if (
+        earlier is None
+        or (txn.actor.uid and not may_give)
+        or item.read_only
+        or namespace.protector(txn, item)
+    ):
         lifecycle.move(txn, item, parent, name)
         return
     # Writing a table aside and moving it over the old one is an overwrite: the name's history goes on.
@@ -390,8 +397,8 @@ def _rename_entry(
         raise InvalidInput(f"{'/'.join(old.path)} cannot be moved into itself.")
     if taken and not exchange and not own:
         target = keep_work_of_others(txn, target)
-    left = _carried(taken, target, source, txn.now) if taken and exchange else None
-    arrived = _carried(moving, source, target, txn.now)
+    left = _carried(txn, taken, target, source) if taken and exchange else None
+    arrived = _carried(txn, moving, source, target)
     if source.id == target.id:
         _edit(txn, target, {old.path: left, new.path: arrived}, wrote=True, mtime=mtime)
     else:
@@ -399,9 +406,21 @@ def _rename_entry(
         _edit(txn, target, {new.path: arrived}, wrote=True, mtime=mtime)
 
 
-def _carried(entry: Entry, source: Item, target: Item, now: int) -> Entry:
-    """An entry that moves keeps the owner that it showed."""
-    attributes = entry.attributes
+def _carried(txn: Transaction, entry: Entry, source: Item, target: Item) -> Entry:
+    """An entry that moves keeps the owner that it showed, and so does all that it holds."""
+
+    def as_shown(moving: Entry) -> Entry:
+        return _owned_now(txn, _shown(moving, source).entry)
+
+    if source.claim != target.claim:
+        edits = {
+            path: as_shown(below)
+            for path, below in tree.walk(txn, entry.child)
+            if _shown(below, source) != _shown(below, target)
+        }
+        if edits:
+            nodes.seal(txn, entry.child)
+            entry = replace(entry, child=tree.edit(txn, entry.child, edits, entry.attributes))
     if source.id != target.id:
-        attributes = replace(permissions.claimed(attributes, source.claim), owned=now)
-    return replace(entry, attributes=replace(attributes, ctime=now))
+        entry = as_shown(entry)
+    return replace(entry, attributes=replace(entry.attributes, ctime=txn.now))
