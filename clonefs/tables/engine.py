@@ -212,4 +212,6 @@ def _umask() -> int:
     # `os.umask` reads it only by setting it, which would race with other threads that make files.
     with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_bytes().split(b"Umask:")[1].split()[0], 8)
-    return 0o022
+    # Without /proc there is no other way. What is made meanwhile is at worst too private.
+    os.umask(mask := os.umask(0o077))
+    return mask
