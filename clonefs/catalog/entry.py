@@ -50,6 +50,8 @@ class Totals(Struct, frozen=True, array_like=True, gc=False):
     partition_keys: tuple[str, ...] = ()
     #: Signs of another table format.
     signs: int = 0
+    #: The parts of the longest path.
+    depth: int = 0
 
     @property
     def table_format(self) -> TableFormat | None:
@@ -124,11 +126,12 @@ def is_data_file(path: Parts, entry: Entry) -> bool:
 
 def add_up(entries: Iterable[Entry]) -> Totals:
     """The totals of a node with these entries."""
-    files = size = foreign = data_files = rows = uncounted = others = unfinished = signs = 0
+    files = size = foreign = data_files = rows = uncounted = others = unfinished = signs = depth = 0
     schemas: dict[SchemaId, None] = {}
     keys: dict[str, None] = {}
     for entry in entries:
         if (below := entry.totals) is not None:
+            depth = max(depth, below.depth + entry.is_directory)
             files += below.files
             size += below.bytes
             foreign += below.foreign_bytes
@@ -171,7 +174,7 @@ def add_up(entries: Iterable[Entry]) -> Totals:
                 if entry.name.endswith((".metadata.json", ".metadata.json.gz")):
                     signs |= _METADATA_JSON
     counts = (files, size, foreign, data_files, rows, uncounted, others, unfinished)
-    return Totals(*counts, tuple(schemas), tuple(keys), signs)
+    return Totals(*counts, tuple(schemas), tuple(keys), signs, max(depth, 1))
 
 
 class Node(Struct, frozen=True):

@@ -22,7 +22,7 @@ from clonefs.tables.rows.object_file import ObjectFile
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView
 
-_DELTA = "@delta"
+from clonefs.tables.names import DELTA_SUFFIX
 
 
 class _Pin:
@@ -35,7 +35,7 @@ class _Pin:
 
 
 def in_delta_view(parts: Parts) -> bool:
-    return len(parts) >= TABLE_DEPTH and parts[TABLE_DEPTH - 1].endswith(_DELTA)
+    return len(parts) >= TABLE_DEPTH and parts[TABLE_DEPTH - 1].endswith(DELTA_SUFFIX)
 
 
 class Browser:
@@ -149,7 +149,7 @@ class Browser:
     def _view(self, parts: Parts) -> tuple[ItemId, "DeltaView"]:
         from clonefs.delta.view import DeltaView
 
-        name = (*parts[: TABLE_DEPTH - 1], parts[TABLE_DEPTH - 1].removesuffix(_DELTA))
+        name = (*parts[: TABLE_DEPTH - 1], parts[TABLE_DEPTH - 1].removesuffix(DELTA_SUFFIX))
         table = self.engine.read(lambda snap: namespace.find(snap, name)).id
         with self._lock:
             if table not in self._views:

@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from clonefs.catalog import btree, items, leases, nodes, tree, versions
 from clonefs.catalog.connection import rows_for
-from clonefs.catalog.entry import is_scratch
+from clonefs.catalog.entry import Totals, is_scratch
 from clonefs.catalog.items import SEVERAL_WRITERS, Item, Unfinished
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import SHARED, Actor, Snapshot, Transaction
 from clonefs.catalog.values import Format, NodeId
 from clonefs.catalog.versions import Kind, Version
 from clonefs.errors import InvalidInput, NotFound
-from clonefs.tables import namespace, retention
+from clonefs.tables import names, namespace, retention
 from clonefs.tables.names import Instant, Number, Tag, When
 from clonefs.tables.times import SECOND, format_duration, format_instant
 
@@ -36,11 +36,17 @@ def changed(txn: Transaction, item: Item, head: NodeId | None, *, wrote: bool) -
     return replace(
         item,
         head=head,
-        totals=btree.totals(txn, head),
+        totals=_totals(txn, head),
         first_change=item.first_change or txn.now,
         last_change=txn.now,
         writer=writer,
     )
+
+
+def _totals(txn: Transaction, head: NodeId | None) -> Totals:
+    # A directory that is moved or shared brings paths that nobody has looked at.
+    names.check_depth((totals := btree.totals(txn, head)).depth)
+    return totals
 
 
 def holds_work_of_others(item: Item, process: int) -> bool:
@@ -64,7 +70,7 @@ def replace_head(
     if head != item.head:
         txn.touch(item.id)
     attributes = replace(item.attributes, mtime=txn.now, ctime=txn.now)
-    new = replace(item, head=head, totals=btree.totals(txn, head), metadata=metadata, attributes=attributes)
+    new = replace(item, head=head, totals=_totals(txn, head), metadata=metadata, attributes=attributes)
     return _add_version(txn, item, new, "commit", operation, message, txn.now)
 
 

@@ -12,6 +12,7 @@ from clonefs.tables import times
 
 LEVELS = ("volume", "database", "schema", "table")
 MAX_NAME_BYTES = 255
+DELTA_SUFFIX = "@delta"
 #: Directories within directories inside a table.
 MAX_DEPTH = 128
 _TAG = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
@@ -105,9 +106,13 @@ def check_file_name(name: str) -> None:
         raise InvalidInput(f"{name!r} cannot be a name: it is empty, `.` or `..`, or holds a slash.")
 
 
+def check_depth(parts: int) -> None:
+    if parts > MAX_DEPTH:
+        raise NameTooLong(f"a path has {parts} parts inside its table; the limit is {MAX_DEPTH}.")
+
+
 def check_path(path: Parts) -> None:
-    if len(path) > MAX_DEPTH:
-        raise NameTooLong(f"a path has {len(path)} parts inside its table; the limit is {MAX_DEPTH}.")
+    check_depth(len(path))
     for name in path:
         check_file_name(name)
 

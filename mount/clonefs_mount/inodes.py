@@ -13,9 +13,10 @@ from clonefs.catalog.entry import Attributes, Entry
 from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import ReadOnly
+from clonefs.tables.names import DELTA_SUFFIX
 from clonefs.tables.operations import Found, Location
 from clonefs_mount.backend import Backend
-from clonefs_mount.places import DELTA_SUFFIX, DeltaPath, Where
+from clonefs_mount.places import DeltaPath, Where
 
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView

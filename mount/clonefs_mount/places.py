@@ -10,12 +10,12 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import ItemId
 from clonefs.tables import operations
+from clonefs.tables.names import DELTA_SUFFIX
 from clonefs.tables.operations import Found, Location
 
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView
 
-DELTA_SUFFIX = "@delta"
 _PAGE = 512
 
 

@@ -196,6 +196,8 @@ def test_bad_names_get_their_errno(mnt, table):
     table.joinpath(*"d" * 128).mkdir(parents=True)
     with fails_with(errno.ENAMETOOLONG):
         table.joinpath(*"d" * 129).mkdir()
+    with fails_with(errno.ENAMETOOLONG):
+        (table / "d").rename(table / "k=a@x.com/d")
     (table / "f").touch()
     with fails_with(errno.EFBIG):
         os.truncate(table / "f", 6 * 10**12)
