@@ -373,13 +373,16 @@ class Volume:
 
     # Upkeep
 
-    def gc(self, *, dry_run: bool = False, progress: Progress = _silent) -> reports.Collection:
+    def gc(
+        self, *, dry_run: bool = False, orphans: bool = False, progress: Progress = _silent
+    ) -> reports.Collection:
+        """With `orphans`, unfinished uploads go at once, and not after one retention period."""
         from clonefs.tables import collector
 
         self.engine.settle()
         if dry_run:
-            return collector.predict(self.engine)
-        return collector.collect(self.engine, progress)
+            return collector.predict(self.engine, orphans=orphans)
+        return collector.collect(self.engine, progress, orphans=orphans)
 
     def purge(
         self,

@@ -77,11 +77,14 @@ def _mount(mount: MountReport) -> str:
 
 @command("gc", "--dry-run")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option(
+    "--orphans", is_flag=True, help="Also delete unfinished uploads, which are otherwise kept for a while."
+)
 @json_option
-def gc(dry_run: bool, as_json: bool) -> None:
+def gc(dry_run: bool, orphans: bool, as_json: bool) -> None:
     """End what retention no longer holds, and delete what nothing refers to."""
     with progress_bar("deleting") as progress:
-        report = open_volume().gc(dry_run=dry_run, progress=progress)
+        report = open_volume().gc(dry_run=dry_run, orphans=orphans, progress=progress)
     if as_json:
         print_json(report)
     else:

@@ -24,7 +24,10 @@ _OBJECTS_PER_BATCH = 10_000
 _PATIENCE_SECONDS = 4 * lease.POLL_SECONDS + 0.5
 
 
-def collect(engine: Engine, progress: Progress = lambda done, total: None) -> Collection:
+def collect(
+    engine: Engine, progress: Progress = lambda done, total: None, *, orphans: bool = False
+) -> Collection:
+    """With `orphans`, bytes that belong to no table go now, and not after one retention period."""
     report = Collection()
     _repeat(engine, lambda txn: lifecycle.attend_to_due(txn, _ROWS_PER_BATCH))
     report.versions_expired = _repeat(engine, _expire_versions)
@@ -34,7 +37,7 @@ def collect(engine: Engine, progress: Progress = lambda done, total: None) -> Co
     if engine.write(_end_silent_leases):
         _wait_for_holders(engine)
     _repeat(engine, _free_nodes)
-    _repeat(engine, _doom)
+    _repeat(engine, partial(_doom, orphans))
     doomed_bytes = engine.read(lambda snap: objects.count_and_bytes(snap, "doomed"))[1]
     after = 0
     while batch := engine.read(partial(objects.doomed, after=after, limit=_OBJECTS_PER_BATCH)):
@@ -122,12 +125,12 @@ def _free_nodes(txn: Transaction) -> int:
     return freed
 
 
-def _orphaned_before(snap: Snapshot) -> int:
-    return snap.now - retention.of(snap, namespace.by_id(snap, ROOT))
+def _orphaned_before(snap: Snapshot, at_once: bool) -> int:
+    return snap.now if at_once else snap.now - retention.of(snap, namespace.by_id(snap, ROOT))
 
 
-def _doom(txn: Transaction) -> int:
-    return objects.doom(txn, leases.seen_by_all(txn), _orphaned_before(txn), _OBJECTS_PER_BATCH)
+def _doom(orphans: bool, txn: Transaction) -> int:
+    return objects.doom(txn, leases.seen_by_all(txn), _orphaned_before(txn, orphans), _OBJECTS_PER_BATCH)
 
 
 def _delete(engine: Engine, batch: list[Doomed], report: Collection) -> None:
@@ -154,14 +157,14 @@ def _finish(txn: Transaction) -> None:
     txn.volume.last_gc = txn.now
 
 
-def predict(engine: Engine) -> Collection:
+def predict(engine: Engine, *, orphans: bool = False) -> Collection:
     """What `collect` would do now, worked out on a snapshot."""
     reading.catch_up(engine)
     engine.lease.catch_up()
-    return engine.read(_predict)
+    return engine.read(partial(_predict, orphans))
 
 
-def _predict(snap: Snapshot) -> Collection:
+def _predict(at_once: bool, snap: Snapshot) -> Collection:
     db = snap.db
     silent = {row.id for row in leases.everyone(snap) if row.expires <= snap.now}
     pinned = {pin for pin, holder in db.rows("SELECT id, lease FROM pins") if holder not in silent}
@@ -191,7 +194,7 @@ def _predict(snap: Snapshot) -> Collection:
     orphans = db.rows("SELECT size, orphaned FROM objects WHERE state = 'orphaned'")
     uploads = rows_for(db, "SELECT size FROM objects WHERE state = 'uploading' AND lease IN ({ids})", silent)
     orphans += [(size, snap.now) for (size,) in uploads]
-    ripe = [size for size, since in orphans if since <= _orphaned_before(snap)]
+    ripe = [size for size, since in orphans if since <= _orphaned_before(snap, at_once)]
     return Collection(
         len(expired), len(sizes) + len(ripe), sum(sizes) + sum(ripe), 0, len(orphans) - len(ripe)
     )

@@ -136,6 +136,9 @@ def test_ctrl_c_ends_a_stuck_import_at_once_and_nothing_lands(faulty_minio, make
         assert job.stderr.read().strip() == "clonefs: interrupted."
     assert (job.returncode, lake.ls()) == (130, [])
     assert sum("/data/" in request.target for request in faulty_minio.requests) == 3
+    assert command_json(lake, "gc")["objects_orphaned"] == 3
+    assert lake.gc(orphans=True, dry_run=True).objects_deleted == 3
+    assert command_json(lake, "gc", "--orphans")["objects_deleted"] == 3
 
 
 def test_the_shell_completes_commands_and_options(lake):

@@ -93,7 +93,7 @@ def _unsearched(engine: Engine, orphans: int) -> list[Survivor]:
         )
     if orphans:
         messages.append(
-            f"unfinished uploads ({orphans:,}) belong to no table, and were not searched. `clonefs gc`"
-            " deletes them once the volume's retention has passed."
+            f"unfinished uploads ({orphans:,}) belong to no table, and were not searched."
+            " `clonefs gc --orphans` deletes them."
         )
     return [Survivor("unchecked", message) for message in messages]
