@@ -1,3 +1,15 @@
-from clonefs.cli.main import main
+"""The `clonefs` command."""
 
-main()
+import sys
+
+
+def main() -> None:
+    try:
+        from clonefs.cli import main as command
+    except KeyboardInterrupt:
+        sys.exit(130)
+    command.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,7 @@ def modules_after(script):
 
 
 def test_importing_clonefs_loads_neither_fuse_nor_any_slow_library():
-    loaded = modules_after("import clonefs")
+    loaded = modules_after("from clonefs import Volume")
     assert "clonefs" in loaded
     assert not loaded & {
         "pyfuse3",
