@@ -1,7 +1,7 @@
 """A table held still for reading: whatever happens to it meanwhile, these files stay."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Self
@@ -73,7 +73,16 @@ def prepare(engine: Engine, name: Name) -> None:
     tables = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
     if heads := [table.id for _, table in tables if history.needs_capture(table, name.when)]:
         capture_heads(engine, heads)
+    elif name.when == "latest" and any(table.is_dirty for _, table in tables):
+        # Its writer may have died with no mount there to make the version.
+        capture_heads(engine, ripe_among(engine, {table.id for _, table in tables}))
     wait_for_journal(engine)
+
+
+def ripe_among(engine: Engine, tables: Collection[ItemId]) -> list[ItemId]:
+    """Those that have been quiet for long enough, whoever wrote them."""
+    ripe = engine.read(lambda snap: history.ripe_tables(snap, engine.actor()))
+    return [table.id for table in ripe if table.id in tables]
 
 
 def capture_heads(engine: Engine, tables: list[ItemId]) -> None:
@@ -82,8 +91,9 @@ def capture_heads(engine: Engine, tables: list[ItemId]) -> None:
             if table.dropped is None:
                 history.capture(txn, table)
 
-    with suppress(Superseded):
-        engine.catalog.write(capture, engine.actor())
+    if tables:
+        with suppress(Superseded):
+            engine.catalog.write(capture, engine.actor())
 
 
 def wait_for_journal(engine: Engine) -> None:
@@ -145,18 +155,25 @@ class OpenTable:
 
 
 def open_table(engine: Engine, name: Name) -> OpenTable:
-    def sealed(txn: Transaction) -> State:
-        state = state_of(txn, name)
-        nodes.seal(txn, state.root)
-        return state
+    return open_together(engine, [name])[0]
 
-    prepare(engine, name)
+
+def open_together(engine: Engine, names: Sequence[Name]) -> list[OpenTable]:
+    """Tables as of one instant, so that a reader sees all of a `run` or none."""
+
+    def states(snap: Snapshot) -> list[State]:
+        return [state_of(snap, name) for name in names]
+
+    def sealed(txn: Transaction) -> list[State]:
+        nodes.seal(txn, *(state.root for state in states(txn)))
+        return states(txn)
+
+    for name in names:
+        prepare(engine, name)
     with engine.lease.looking():
-        state = engine.read(lambda snap: state_of(snap, name))
-        if state.version is None and state.item.is_dirty:
-            try:
-                state = engine.catalog.write(sealed)
-            except Superseded:
-                # Nobody can change this catalog's heads.
-                return OpenTable(engine, state)
-        return OpenTable(engine, state)
+        found = engine.read(states)
+        if any(state.version is None and state.item.is_dirty for state in found):
+            # Nobody can change the heads of a superseded catalog.
+            with suppress(Superseded):
+                found = engine.catalog.write(sealed)
+        return [OpenTable(engine, state) for state in found]

@@ -234,11 +234,7 @@ def writer_of(engine: Engine) -> Writer:
 
 
 def capture_ripe(engine: Engine, tables: Collection[ItemId]) -> None:
-    """Make versions of those that have been quiet for long enough, whoever wrote them."""
-
-    if ripe := [
-        t.id for t in engine.read(lambda snap: history.ripe_tables(snap, engine.actor())) if t.id in tables
-    ]:
+    if ripe := reading.ripe_among(engine, tables):
         _capture(engine, ripe)
 
 

@@ -16,8 +16,6 @@ from lakes import eventually, import_files, parquet, put, stored_objects
 
 import clonefs
 from clonefs.errors import Refused
-from clonefs.tables import reading
-from clonefs.tables.rows import dataset
 
 
 def dataset_of(lake, files):
@@ -114,12 +112,6 @@ def test_a_filter_on_a_partition_reads_only_its_files(lake, orders, monkeypatch)
     assert rows.to_table(filter=ds.field("day") == "2026-03-02").num_rows == 100
     assert duckdb.sql("select sum(id) from rows where day = '2026-03-02'").fetchall() == [(14950,)]
     assert len(set(keys)) == 1
-
-
-def test_chosen_files_come_in_the_order_given(lake, orders):
-    with reading.open_table(lake.engine, lake.resolve(orders.name)) as opened:
-        chosen = dataset.of_files(opened, opened.data_files()[::-2])
-        assert chosen.to_table()["id"].to_pylist() == [*range(200, 300), *range(100)]
 
 
 def test_a_scan_keeps_its_version_through_a_drop_and_gc(lake, orders):

@@ -1,18 +1,16 @@
 """A table as a pyarrow dataset, read through the cache and the planner."""
 
-from collections.abc import Iterable, Sequence
 from functools import cache, reduce
 from operator import and_
 
-import pyarrow as pa
 import pyarrow.dataset as ds
 
 from clonefs.catalog import objects, tree
-from clonefs.catalog.entry import Entry, Parts
+from clonefs.catalog.entry import Parts
 from clonefs.catalog.values import SchemaId
 from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
-from clonefs.tables.reading import OpenTable, TableFile
+from clonefs.tables.reading import OpenTable
 from clonefs.tables.rows import arrow_files, columns
 
 # In nanoseconds, Spark's INT96 timestamps would wrap around after the year 2262. The planner reads ahead,
@@ -24,28 +22,12 @@ def of_table(opened: OpenTable, keep_alive: object = None) -> ds.Dataset:
     """Every row. Whatever is derived from the dataset holds `opened` and `keep_alive`."""
     state = opened.state
     columns.require_plain_rows(str(state.name), state.totals, state.metadata)
-    files = opened.engine.read(lambda snap: list(tree.data_files(snap, state.root)))
-    return _dataset(opened, files, None, keep_alive)
-
-
-def of_files(
-    opened: OpenTable, files: Iterable[TableFile], schema: pa.Schema | None = None, keep_alive: object = None
-) -> ds.Dataset:
-    """The rows of some of `opened.data_files()`, in that order, with the table's columns or with `schema`."""
-    state = opened.state
-    columns.require_plain_rows(str(state.name), state.totals, state.metadata)
-    return _dataset(opened, [(file.path, file.entry) for file in files], schema, keep_alive)
-
-
-def schema_of(opened: OpenTable) -> pa.Schema:
-    state = opened.state
-    return opened.engine.read(lambda snap: columns.table_schema(snap, state.totals, state.metadata))
-
-
-def _dataset(
-    opened: OpenTable, files: Sequence[tuple[Parts, Entry]], schema: pa.Schema | None, keep_alive: object
-) -> ds.Dataset:
-    fields = schema_of(opened) if schema is None else schema
+    files, fields = opened.engine.read(
+        lambda snap: (
+            list(tree.data_files(snap, state.root)),
+            columns.table_schema(snap, state.totals, state.metadata),
+        )
+    )
     types = {field.name: field.type for field in fields}
 
     @cache

@@ -7,21 +7,19 @@ row numbers, and would filter by Arrow's rules, in which NaN is not greater than
 import io
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cache, cached_property, partial
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clonefs.catalog import nodes, objects, tree
-from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog import objects, tree
 from clonefs.catalog.values import SchemaId
-from clonefs.errors import Refused, Superseded
+from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
 from clonefs.tables import reading
 from clonefs.tables.names import Name
-from clonefs.tables.reading import OpenTable, State, TableFile
+from clonefs.tables.reading import OpenTable, TableFile
 from clonefs.tables.rows import columns
 from clonefs.tables.rows.duck import Duck, Served, Stream, condition, identifier, literal
 
@@ -193,24 +191,8 @@ class Rows:
 
 
 def open_together(duck: Duck, names: Sequence[Name]) -> list[OpenTable]:
-    """Tables as of one instant, so that a query sees all of a `run` or none. They last as long as `duck`."""
-    engine = duck.engine
-
-    def states(snap: Snapshot) -> list[State]:
-        return [reading.state_of(snap, name) for name in names]
-
-    def sealed(txn: Transaction) -> list[State]:
-        nodes.seal(txn, *(state.root for state in states(txn)))
-        return states(txn)
-
-    for name in names:
-        reading.prepare(engine, name)
-    with engine.lease.looking():
-        found = engine.read(states)
-        if any(state.version is None and state.item.is_dirty for state in found):
-            with suppress(Superseded):
-                found = engine.catalog.write(sealed)
-        return [duck.held.enter_context(OpenTable(engine, state)) for state in found]
+    """They last as long as `duck`."""
+    return [duck.held.enter_context(table) for table in reading.open_together(duck.engine, names)]
 
 
 def sql_types(duck: Duck, schema: pa.Schema) -> dict[str, str]:
