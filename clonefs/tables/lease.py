@@ -27,9 +27,12 @@ _RENEW_SECONDS = leases.DURATION_NS / 10**9 / 6
 def this_machine() -> str:
     """Equal for processes that share process ids and abstract sockets."""
     parts = [os.uname().nodename]
-    with suppress(OSError):
+    try:
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
         parts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    except OSError:
+        # Two hosts may share a name, so this process is a machine of its own.
+        parts.append(os.urandom(8).hex())
     return " ".join(parts)
 
 
