@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from statistics import median_high
 
+from clonefs.files.runs import PAGE
 from clonefs.files.shape import Shape
 
 _STEP = 8 << 10
@@ -57,7 +58,9 @@ class Pattern:
         for chunk in range(shape.chunk_at(start), shape.chunk_at(end - 1) + 1):
             low, high = shape.bounds[chunk], shape.bounds[chunk + 1]
             from_head, to_tail = run_start <= low + _SLACK, end >= high
-            if not (from_head or to_tail):
+            # Reads are rounded to pages, and blocks are too, so such an edge comes with its neighbour.
+            is_rounding = min(end, high) - max(run_start, low) < min(PAGE, high - low)
+            if is_rounding or not (from_head or to_tail):
                 continue
             sample = self._sample(shape.columns[chunk % width], (file, chunk // width))
             if run_start <= low or not to_tail:

@@ -9,11 +9,12 @@ SPILL_BACK = 128 << 10
 LEAST_SPILL = 320 << 10
 _MOST_SPILL = 2560 << 10
 
-_PAGE = 4096
+PAGE = 4096
 _KERNEL_READ = 128 << 10
 #: What the kernel usually adds to the end of a read that is longer than one of its own.
 _TRAIL = 2 * _KERNEL_READ
 _LONGEST_GUESS = 2 << 20
+_LEAST_STEP = 512 << 10
 _SLACK = 16 << 10
 _RUNS_PER_FILE = 64
 _LONGEST_READAHEAD = 24 << 20
@@ -44,8 +45,8 @@ class Run:
 
         The kernel adds nothing to a first read, so one that starts with a chunk wants all that it touches.
         """
-        starts_a_chunk = shape.bounds[shape.chunk_at(self.start + _PAGE - 1)] >= self.start
-        chunk = shape.chunk_at(self.end - _PAGE)
+        starts_a_chunk = shape.bounds[shape.chunk_at(self.start + PAGE - 1)] >= self.start
+        chunk = shape.chunk_at(self.end - PAGE)
         is_cut = self.end - self.start == _KERNEL_READ and self.end < shape.bounds[chunk + 1]
         return chunk if starts_a_chunk and is_cut else None
 
@@ -83,7 +84,7 @@ class Run:
             return shape.bounds[chunk + 1] + trail
         beyond_first = self.end - shape.bounds[first + 1]
         if beyond_first > 2 * self.spill and self.end != shape.bounds[chunk + 1]:
-            return min(stripe_end, self.end + beyond_first // 2)
+            return min(stripe_end, (self.end + beyond_first // 2) // _LEAST_STEP * _LEAST_STEP)
         return self.end
 
 

@@ -139,6 +139,15 @@ def test_chunks_that_many_threads_have_only_begun_are_still_fetched_whole():
     assert scan.requests < 2 * 10 * 16
 
 
+def test_rounding_to_pages_takes_no_request_of_its_own():
+    scan = Scan(partitioned(1, 20, widths=WIDTHS[2:]))
+    for file in scan.files:
+        for group in range(6):
+            start, end = file.chunk(group, 0)
+            scan.read(file, start & -4096, -(-end & -4096))
+    assert scan.requests < 1.2 * 20 * 6
+
+
 def test_a_rare_long_spill_is_not_repeated():
     scan = Scan(partitioned(1, 10))
     for file in scan.files:
