@@ -9,7 +9,7 @@ from benchmark.measuring import Sample
 from benchmark.rig import CLONEFS, Rig
 
 #: A contender whose runs have taken this long is not run again.
-_ENOUGH_SECONDS = 8.0
+_ENOUGH_SECONDS = 6.0
 Contender = Callable[[Rig], Sample]
 
 

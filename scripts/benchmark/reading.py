@@ -90,7 +90,7 @@ def _rescans(name: str, title: str, table: str, target: Target) -> list[Case]:
 
 
 def _variant(name: str, title: str, of: str, table: str, clonefs: Contender) -> Case:
-    """The peers run the plain query."""
+    """Beside JuiceFS alone, which runs the plain query `of`."""
     peers = {JUICEFS: partial(_cold, JUICEFS, of, [table])}
     return Case(name, "wide", title, {CLONEFS: clonefs} | peers, (TWICE_THE_PEERS,))
 
@@ -110,7 +110,13 @@ CASES = [
     *_rescans("polars-small", "Polars, small", "small", _LIKE_JUICEFS),
     _wide_scan("500-columns", "pyarrow, 3 of 500 columns", "wide", TWICE_THE_PEERS),
     _wide_scan("nested", "DuckDB, 3 nested columns", "nested", TWICE_THE_PEERS),
-    _wide_scan("5gb-file", "DuckDB, 3 columns of one 5 GB file", "huge", TWICE_THE_PEERS),
+    _variant(
+        "5gb-file",
+        "DuckDB, 3 columns of one 5 GB file",
+        "5gb-file",
+        "huge",
+        partial(_cold, CLONEFS, "5gb-file", ["huge"]),
+    ),
     _wide_scan("1mb-groups", "DuckDB, 3 columns, 1 MB row groups", "groups_1mb", TWICE_THE_PEERS),
     _wide_scan("500mb-groups", "Polars, 3 columns, 500 MB row groups", "groups_500mb", TWICE_THE_PEERS),
     _wide_scan("two-queries", "DuckDB Q6 and Polars at once", "large", TWICE_THE_PEERS),
