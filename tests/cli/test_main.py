@@ -71,6 +71,8 @@ def test_json_has_the_promised_fields(lake, orders):
         (["set", "prod", "retention=soon"], "not a duration"),
         (["import", "absent", "a.b.c"], "No such file"),
         (["export", "prod.silver.orders", "/proc/x/y"], "/proc/x"),
+        (["export", "prod.silver.orders", "s3:/bucket/x"], "mistyped URL"),
+        (["init", "--store", "s3:/bucket/x"], "mistyped URL"),
         (["init"], "already a volume"),
     ],
 )

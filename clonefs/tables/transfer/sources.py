@@ -62,6 +62,9 @@ def normal_url(location: str | os.PathLike[str]) -> str:
     """An absolute path, or an `s3://` URL however its scheme was spelled."""
     scheme, separator, rest = os.fspath(location).partition("://")
     if not separator:
+        # Taken for a directory, the typo would keep on this disk what was meant for a bucket.
+        if scheme.lower().startswith(("s3:", "s3a:", "s3n:", "s3//")):
+            raise InvalidInput(f"{scheme} is a mistyped URL. Write it as s3://bucket/prefix.")
         return os.path.abspath(os.path.expanduser(location))
     if scheme.lower() in ("s3", "s3a", "s3n"):
         return f"s3://{rest}"
