@@ -1,9 +1,14 @@
-"""GRANT, REVOKE and DENY, as entries in the ACL of a table's, schema's or database's directory."""
+"""GRANT, REVOKE and DENY, as entries in the ACL of a table's, schema's or database's directory.
+
+A grant to write a table also opens the directories inside it. That is only shown and never stored in
+them: their ACLs are versioned, so a restore would undo a revocation.
+"""
 
 import grp
+from collections.abc import Callable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from clonefs.catalog.entry import Attributes
@@ -17,6 +22,8 @@ Verb = Literal["grant", "revoke", "deny"]
 Kind = Literal["user", "group", "public"]
 #: Whoever writes into a directory must also list it.
 READING, WRITING = READ | SEARCH, WRITE
+#: On a table: who got the right to write it by a GRANT, and not by `setfacl`, which means one directory.
+_WRITERS = b"clonefs.writers"
 
 
 class Grant(Struct, frozen=True):
@@ -48,7 +55,7 @@ def principal(kind: Kind | None, name: str) -> Principal:
 
 
 def apply(txn: Transaction, item: Item, verb: Verb, rights: int, principals: list[Principal]) -> Item:
-    attributes = item.attributes
+    attributes, writers = item.attributes, _writers(item)
     for named in principals:
         if named == (Who.USER, attributes.uid):
             if verb == "grant":
@@ -61,7 +68,50 @@ def apply(txn: Transaction, item: Item, verb: Verb, rights: int, principals: lis
         also = [OWNING_GROUP] if named in (OTHER, (Who.GROUP, attributes.gid)) else []
         for entry in (named, *also):
             attributes = permissions.with_rights(attributes, entry, _after(attributes, entry, verb, rights))
+            if verb == "grant" and rights & WRITE and item.is_table:
+                writers.add(entry)
+            elif verb != "grant":
+                writers.discard(entry)
+    attributes = permissions.set_xattr(
+        attributes, _WRITERS, msgpack.encode(sorted(writers)) if writers else None
+    )
     return namespace.set_attributes(txn, item, replace(attributes, ctime=txn.now))
+
+
+def _writers(table: Item) -> set[Principal]:
+    if (stored := permissions.get_xattr(table.attributes, _WRITERS)) is None:
+        return set()
+    granted = msgpack.decode(stored, type=set[Principal])
+    return {entry for entry in granted if (_held(table.attributes, entry) or 0) & WRITE}
+
+
+def _let_in(directory: Attributes, table: Item) -> list[Principal]:
+    """Only where anybody may read already, and where the directory itself says nothing of them."""
+    if not (writers := _writers(table)) or directory.mode & READING != READING:
+        return []
+    return [
+        entry
+        for entry in writers
+        if _held(directory, entry) == (READING if entry in (OTHER, OWNING_GROUP) else None)
+    ]
+
+
+def opened(directory: Attributes, table: Item) -> Attributes:
+    """A directory inside the table, as it is shown."""
+    for entry in _let_in(directory, table):
+        directory = permissions.with_rights(directory, entry, READING | WRITING)
+    return directory
+
+
+def changed(directory: Attributes, table: Item, change: Callable[[Attributes], Attributes]) -> Attributes:
+    """What to store after a change that was made to the directory as it is shown."""
+    new = change(opened(directory, table))
+    for entry in _let_in(directory, table):
+        if (held := permissions.acl_of(new).get(entry, 0)) & WRITE:
+            new = permissions.with_rights(
+                new, entry, held & ~WRITE if entry in (OTHER, OWNING_GROUP) else None
+            )
+    return new
 
 
 def listed(attributes: Attributes) -> list[Grant]:

@@ -24,7 +24,7 @@ from clonefs.errors import (
     Refused,
     WrongLevel,
 )
-from clonefs.tables import history, lifecycle, names, namespace, permissions
+from clonefs.tables import grants, history, lifecycle, names, namespace, permissions
 
 
 class Location(Struct, frozen=True):
@@ -53,9 +53,16 @@ def found_item(item: Item, name: str | None = None, version: Version | None = No
     return Found(Entry(name or item.name, attributes, root, totals), item.id, version)
 
 
-def _shown(entry: Entry, table: Item) -> Found:
+def _owned(entry: Entry, table: Item) -> Entry:
     attributes = permissions.claimed(entry.attributes, table.claim)
-    return Found(entry if attributes is entry.attributes else replace(entry, attributes=attributes))
+    return entry if attributes is entry.attributes else replace(entry, attributes=attributes)
+
+
+def _shown(entry: Entry, table: Item) -> Found:
+    entry = _owned(entry, table)
+    if table.attributes.xattrs and entry.is_directory:
+        entry = replace(entry, attributes=grants.opened(entry.attributes, table))
+    return Found(entry)
 
 
 def _open(snap: Snapshot, location: Location) -> tuple[Item, NodeId | None]:
@@ -223,7 +230,7 @@ def create(txn: Transaction, directory: Location, entry: Entry, *, mtime: int) -
         raise AlreadyExists(f"{'/'.join(path)} already exists in {namespace.full_name(txn, table)}.")
     entry = _owned_now(txn, entry)
     _edit(txn, table, {path: entry}, wrote=True, mtime=mtime)
-    return Found(entry)
+    return _shown(entry, table)
 
 
 def _owned_now(txn: Transaction, entry: Entry) -> Entry:
@@ -266,9 +273,11 @@ def change_attributes(
     table = writable_table(txn, location)
     if (entry := tree.lookup(txn, table.head, location.path)) is None:
         raise NotFound(f"there is no {'/'.join(location.path)} in {namespace.full_name(txn, table)}.")
-    attributes = replace(change(permissions.claimed(entry.attributes, table.claim)), owned=txn.now)
-    _edit(txn, table, {location.path: replace(entry, attributes=attributes)}, wrote=False, mtime=None)
-    return attributes
+    old = _owned(entry, table).attributes
+    new = grants.changed(old, table, change) if entry.is_directory else change(old)
+    entry = _owned_now(txn, replace(entry, attributes=new))
+    _edit(txn, table, {location.path: entry}, wrote=False, mtime=None)
+    return _shown(entry, table).entry.attributes
 
 
 def remove(
@@ -410,13 +419,13 @@ def _carried(txn: Transaction, entry: Entry, source: Item, target: Item) -> Entr
     """An entry that moves keeps the owner that it showed, and so does all that it holds."""
 
     def as_shown(moving: Entry) -> Entry:
-        return _owned_now(txn, _shown(moving, source).entry)
+        return _owned_now(txn, _owned(moving, source))
 
     if source.claim != target.claim:
         edits = {
             path: as_shown(below)
             for path, below in tree.walk(txn, entry.child)
-            if _shown(below, source) != _shown(below, target)
+            if _owned(below, source) != _owned(below, target)
         }
         if edits:
             nodes.seal(txn, entry.child)

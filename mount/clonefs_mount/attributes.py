@@ -105,6 +105,9 @@ class AttributeSetter:
         else:
             async with self._backend.names.shared():
                 location = inode.location()
+                if not (location.path or only_times):
+                    # Unmarked, so that the follower looks again at what the table's grants open inside it.
+                    caller = replace(caller, source=0)
                 changed = await self._backend.write(
                     lambda txn: operations.change_attributes(txn, location, stamped), caller
                 )

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from lakes import import_files, shell
+from lakes import eventually, import_files, shell
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it acts as other users")
 ALICE, BOB = 41001, 41002
@@ -109,3 +109,23 @@ def test_new_files_belong_to_their_writer_and_take_the_default_acl(lake, mnt):
 def test_without_allow_other_nobody_else_gets_in(lake, public_directory, mount_volume):
     mount_volume(lake, path=public_directory / "own")
     assert attempt(ALICE, "cat own/prod/hr/pay/d/f", public_directory) is None
+
+
+@pytest.mark.parametrize("grantee", [BOB, f"GROUP {BOB}", "PUBLIC"])
+def test_a_grant_to_modify_opens_the_partitions_until_it_is_revoked(lake, mnt, grantee):
+    pay, write = mnt / "prod/hr/pay", "echo > d/new; rm d/new; echo > later/new; rm later/new"
+    (pay / "private").mkdir(0o700)
+    assert attempt(BOB, "echo > d/new", pay) is None
+    lake.sql(f"GRANT MODIFY ON prod.hr.pay TO {grantee}")
+    shell("mkdir later; chmod u+s d; setfacl -m u:7:r-x later", cwd=pay)
+    assert attempt(BOB, write, pay) == ""
+    assert attempt(BOB, "ls private", pay) is None
+    granted = lake.commit("prod.hr.pay").version
+    lake.sql(f"REVOKE MODIFY ON prod.hr.pay FROM {grantee}")
+    lake.restore(f"prod.hr.pay@v{granted}")
+    assert [attempt(BOB, f"echo > {name}/new", pay) for name in ("d", "later")] == [None, None]
+    assert (pay / "d").stat().st_mode & 0o777 == 0o755
+    lake.sql(f"GRANT MODIFY ON prod.hr.pay TO {grantee}")
+    assert attempt(BOB, write, pay) == ""
+    shell("setfacl -b . && chmod 755 .", cwd=pay)
+    eventually(lambda: attempt(BOB, "mktemp -p d", pay) is None)
