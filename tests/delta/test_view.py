@@ -71,7 +71,9 @@ def test_engines_read_every_version_and_instant_through_the_mount(any_lake, moun
             assert in_order(read(path, time)) == expected(number)
     assert deltalake.DeltaTable(path).version() == len(HISTORY)
     with pytest.raises(Exception, match=r"(?i)read-only"):
-        deltalake.write_deltalake(path, deltalake.DeltaTable(path).to_pyarrow_table(), mode="append")
+        deltalake.write_deltalake(
+            path, deltalake.DeltaTable(path).to_pyarrow_table(engine="datafusion"), mode="append"
+        )
 
 
 def test_a_clone_has_its_own_log_from_version_1(lake):
