@@ -1,5 +1,6 @@
 """Starting and ending daemons, from a command."""
 
+import ctypes
 import errno
 import os
 import select
@@ -26,6 +27,7 @@ from clonefs.tables.mounts import MountedVolume
 from clonefs_mount.settings import Settings, Started
 
 _ANSWER_SECONDS = 2.0
+_MNT_FORCE = 1
 
 
 def require_fuse() -> None:
@@ -182,8 +184,11 @@ def _is_stale(mount: MountedVolume) -> bool:
 
 
 def _clear(mount: MountedVolume) -> None:
+    """Abort first, or programs that wait on a daemon killed inside the kernel would wait for good."""
     with suppress(OSError):
         Path(f"/sys/fs/fuse/connections/{mount.connection}/abort").write_text("1")
+    # For root this aborts too, where that file is not mounted, as in most containers.
+    ctypes.CDLL(None).umount2(bytes(mount.point), _MNT_FORCE)
     try:
         _fusermount(mount.point, "-z")
     except Refused:
