@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 
 from clonefs.catalog import items, objects
 from clonefs.catalog.connection import rows_for, run_for
-from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog.transaction import Actor, Snapshot, Transaction
 from clonefs.catalog.values import LeaseId
 
 DURATION_NS = 60 * 10**9
@@ -65,10 +65,14 @@ def set_pins(txn: Transaction, lease: LeaseId, pins: frozenset[int]) -> None:
     txn.db.run_many("INSERT INTO pins (id, lease) VALUES (?, ?)", [(pin, lease) for pin in pins - recorded])
 
 
+def pinned(snap: Snapshot, actor: Actor, ids: Collection[int]) -> set[int]:
+    """Those that any lease pins. The actor knows its own pins better than its last renewal does."""
+    rows = rows_for(snap.db, "SELECT id FROM pins WHERE lease <> ? AND id IN ({ids})", ids, actor.lease or 0)
+    return {row[0] for row in rows} | {pin for pin in ids if pin in actor.pins}
+
+
 def is_pinned(txn: Transaction, pin: int) -> bool:
-    return pin in txn.actor.pins or bool(
-        txn.db.rows("SELECT 1 FROM pins WHERE id = ? AND lease <> ?", (pin, txn.actor.lease or 0))
-    )
+    return bool(pinned(txn, txn.actor, [pin]))
 
 
 def everyone(snap: Snapshot) -> list[LeaseRow]:
