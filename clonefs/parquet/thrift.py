@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT, _UUID = range(1, 14)
+_TRUE, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, BINARY, LIST, _SET, _MAP, STRUCT, _UUID = range(1, 14)
 _WIDTHS = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8, _UUID: 16}
 
 # pyarrow recurses once for each level of a schema, on the C stack.
@@ -26,16 +26,16 @@ class Outline(Struct, frozen=True):
 
 def outline(footer: bytes) -> Outline:
     """Read a `FileMetaData` struct, or raise `ValueError`."""
-    cursor = _Cursor(footer)
+    cursor = Cursor(footer)
     rows = 0
     columns: list[bytes] = []
     starts: list[int] = []
     lengths: list[int] = []
     try:
         for field in cursor.fields():
-            if field == (2, _LIST):
+            if field == (2, LIST):
                 columns = _leaf_paths(cursor)
-            elif field == (4, _LIST):
+            elif field == (4, LIST):
                 rows += sum(_row_group(cursor, starts, lengths) for _ in cursor.structs())
     except (IndexError, KeyError, RecursionError) as error:
         raise ValueError("the footer is not well-formed Thrift") from error
@@ -44,7 +44,7 @@ def outline(footer: bytes) -> Outline:
     return Outline(rows, columns, starts, lengths)
 
 
-class _Cursor:
+class Cursor:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.at = 0
@@ -63,7 +63,7 @@ class _Cursor:
 
     def structs(self) -> range:
         count, kind, self.at = _list_header(self.data, self.at)
-        if count and kind != _STRUCT:
+        if count and kind != STRUCT:
             raise ValueError("the footer has a list of the wrong type")
         return range(count)
 
@@ -76,19 +76,24 @@ class _Cursor:
         self.at = start + length
         return self.data[start : self.at]
 
+    def raw(self, kind: int) -> bytes:
+        """The next value, still encoded."""
+        start, self.at = self.at, _skip(self.data, self.at, kind)
+        return self.data[start : self.at]
 
-def _leaf_paths(cursor: _Cursor) -> list[bytes]:
+
+def _leaf_paths(cursor: Cursor) -> list[bytes]:
     leaves = []
     names: list[bytes] = []
     children_left: list[int] = []
     for _ in cursor.structs():
         name, children, typed = b"", 0, False
         for field in cursor.fields():
-            if field == (1, _I32):
+            if field == (1, I32):
                 typed = True
-            elif field == (4, _BINARY):
+            elif field == (4, BINARY):
                 name = cursor.binary()
-            elif field == (5, _I32):
+            elif field == (5, I32):
                 children = cursor.integer()
         while children_left and children_left[-1] == 0:
             children_left.pop()
@@ -106,18 +111,18 @@ def _leaf_paths(cursor: _Cursor) -> list[bytes]:
     return leaves
 
 
-def _row_group(cursor: _Cursor, starts: list[int], lengths: list[int]) -> int:
+def _row_group(cursor: Cursor, starts: list[int], lengths: list[int]) -> int:
     rows = -1
     for field in cursor.fields():
-        if field == (1, _LIST):
+        if field == (1, LIST):
             for _ in cursor.structs():
                 start = length = 0
                 for chunk_field in cursor.fields():
-                    if chunk_field == (3, _STRUCT):
+                    if chunk_field == (3, STRUCT):
                         start, length, cursor.at = _chunk_range(cursor.data, cursor.at)
                 starts.append(start)
                 lengths.append(length)
-        elif field == (3, _I64):
+        elif field == (3, I64):
             rows = cursor.integer()
     if rows < 0:
         raise ValueError("a row group has no row count")
@@ -125,7 +130,7 @@ def _row_group(cursor: _Cursor, starts: list[int], lengths: list[int]) -> int:
 
 
 def _chunk_range(data: bytes, at: int) -> tuple[int, int, int]:
-    """Read a `ColumnMetaData`. It does without `_Cursor` because a wide file has 100,000 of them."""
+    """Read a `ColumnMetaData`. It does without `Cursor` because a wide file has 100,000 of them."""
     number = length = first_page = dictionary = 0
     while header := data[at]:
         at += 1
@@ -135,13 +140,13 @@ def _chunk_range(data: bytes, at: int) -> tuple[int, int, int]:
             number, at = _varint(data, at)
             number >>= 1
         kind = header & 15
-        if kind == _I64 and number == 7:
+        if kind == I64 and number == 7:
             length, at = _varint(data, at)
-        elif kind == _I64 and number == 9:
+        elif kind == I64 and number == 9:
             first_page, at = _varint(data, at)
-        elif kind == _I64 and number == 11:
+        elif kind == I64 and number == 11:
             dictionary, at = _varint(data, at)
-        elif _I16 <= kind <= _I64:
+        elif _I16 <= kind <= I64:
             while data[at] > 127:
                 at += 1
             at += 1
@@ -153,27 +158,27 @@ def _chunk_range(data: bytes, at: int) -> tuple[int, int, int]:
 
 
 def _skip(data: bytes, at: int, kind: int) -> int:
-    if kind == _STRUCT:
+    if kind == STRUCT:
         while header := data[at]:
             at = at + 1 if header >> 4 else _varint(data, at + 1)[1]
             kind = header & 15
-            if _I16 <= kind <= _I64:
+            if _I16 <= kind <= I64:
                 while data[at] > 127:
                     at += 1
                 at += 1
-            elif kind == _BINARY and data[at] < 128:
+            elif kind == BINARY and data[at] < 128:
                 at += 1 + data[at]
             elif kind > _FALSE:
                 at = _skip(data, at, kind)
         return at + 1
-    if kind in (_LIST, _SET):
+    if kind in (LIST, _SET):
         count, kind, at = _list_header(data, at)
         for _ in range(count):
-            at = at + 1 if kind == _I32 and data[at] < 128 else _skip(data, at, kind)
+            at = at + 1 if kind == I32 and data[at] < 128 else _skip(data, at, kind)
         return at
-    if _I16 <= kind <= _I64:
+    if _I16 <= kind <= I64:
         return _varint(data, at)[1]
-    if kind == _BINARY:
+    if kind == BINARY:
         length, at = _varint(data, at)
         return at + length
     if kind == _MAP:
