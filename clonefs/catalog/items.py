@@ -43,12 +43,22 @@ class Base(Struct, frozen=True, omit_defaults=True):
     twin: int | None = None
     #: The first table of its line of clones, which outlives those between as a name. 0 if that is `item`.
     family: ItemId = ItemId(0)
+    #: The transaction that published this item's drop. The link is void unless that is undone.
+    spent_by: int = 0
 
 
 class Move(Struct, frozen=True, array_like=True):
     """An item's last rename, and where it was before."""
 
     transaction: int
+    parent: ItemId
+    name: str
+
+
+class Stay(Struct, frozen=True, array_like=True):
+    """Where an item was until a rename or an undrop. The name is empty for a time in which it was dropped."""
+
+    until: int
     parent: ItemId
     name: str
 
@@ -95,6 +105,8 @@ class Item(Struct, frozen=True, omit_defaults=True):
     made_by: int = 0
     dropped_by: int = 0
     moved: Move | None = None
+    #: Oldest first, and as far back as its retention reaches.
+    stays: tuple[Stay, ...] = ()
 
     @property
     def is_table(self) -> bool:
