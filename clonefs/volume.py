@@ -30,7 +30,7 @@ from clonefs.tables import (
     times,
 )
 from clonefs.tables.addressing import AsOf, Named
-from clonefs.tables.engine import Engine, Progress
+from clonefs.tables.engine import Engine, Progress, no_progress
 from clonefs.tables.names import Name
 
 if TYPE_CHECKING:
@@ -45,10 +45,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
-
-
-def _silent(done: int, total: int) -> None:
-    pass
 
 
 def _directory(directory: StrPath | None) -> Path:
@@ -85,7 +81,7 @@ def recover(
     endpoint: str | None = None,
     catalog: str | None = None,
     take_over: bool = False,
-    progress: Progress = _silent,
+    progress: Progress = no_progress,
 ) -> "Recovery":
     """Rebuild a volume from its store alone: `store`, or else the one that `directory` already names."""
     from clonefs.tables.repair import recovery
@@ -132,19 +128,13 @@ class Volume:
 
     def _readable(self, name: Named | None, as_of: AsOf = None) -> Name:
         resolved = self.resolve(name, as_of)
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         reading.prepare(self.engine, resolved)
         return resolved
 
     def _read(self, work: Callable[[Snapshot, Name], T], name: Named | None, as_of: AsOf = None) -> T:
         resolved = self._readable(name, as_of)
         return self.engine.read(lambda snap: work(snap, resolved))
-
-    def _command(self, work: Callable[[Transaction], T]) -> T:
-        reading.catch_up(self.engine)
-        result = self.engine.write(work)
-        self.engine.announce()
-        return result
 
     # Looking
 
@@ -153,7 +143,7 @@ class Volume:
 
     def ls(self, name: Named | None = None, *, dropped: bool = False) -> list[reports.Listing]:
         parts = self._parts(name)
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         return self.engine.read(lambda snap: inspection.list_tables(snap, parts, dropped=dropped))
 
     def describe(self, name: Named, as_of: AsOf = None) -> reports.Description:
@@ -186,7 +176,7 @@ class Volume:
     def du(self, name: Named | None = None, *, price_per_gb: float | None = None) -> "Usage":
         from clonefs.tables import cost
 
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         return cost.report(self.engine, self._parts(name), price_per_gb)
 
     def status(self) -> reports.Status:
@@ -204,14 +194,14 @@ class Volume:
         in_place: bool = False,
         replace: bool = False,
         endpoint: str | None = None,
-        progress: Progress = _silent,
+        progress: Progress = no_progress,
     ) -> reports.Transfer:
         """`endpoint` is that of an `s3://` source, by default the volume's own."""
         from clonefs.tables.transfer import importing, sources
 
         url, parts = sources.normal_url(source), self._parts(name)
         endpoint = endpoint or self.engine.config.endpoint
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         return importing.run(
             self.engine,
             url,
@@ -229,7 +219,7 @@ class Volume:
         as_of: AsOf = None,
         *,
         endpoint: str | None = None,
-        progress: Progress = _silent,
+        progress: Progress = no_progress,
     ) -> reports.Transfer:
         from clonefs.tables.transfer import exporting, sources
 
@@ -252,10 +242,10 @@ class Volume:
         owner: str | int | None = None,
         deep: bool = False,
         to_volume: "Volume | StrPath | None" = None,
-        progress: Progress = _silent,
+        progress: Progress = no_progress,
     ) -> "Table":
         """Clone a table, schema or database. See `Table.notes` for what the clone does not hold."""
-        from clonefs.tables import cloning
+        from clonefs.tables import clone_commands
 
         target = (
             self if to_volume is None else to_volume if isinstance(to_volume, Volume) else open(to_volume)
@@ -265,24 +255,26 @@ class Volume:
             replace, read_only, expires, None if owner is None else permissions.user_id(owner)
         )
         deep = deep or to_volume is not None
-        notes = cloning.run(self.engine, target.engine, name, parts, options, deep=deep, progress=progress)
+        notes = clone_commands.run_clone(
+            self.engine, target.engine, name, parts, options, deep=deep, progress=progress
+        )
         return Table(target, ".".join(parts), tuple(notes))
 
     def cp(
         self,
-        sources: Sequence[StrPath],
+        sources: StrPath | Sequence[StrPath],
         destination: StrPath,
         *,
         recursive: bool = False,
         archive: bool = False,
         no_target_directory: bool = False,
     ) -> list[str]:
-        """Copy paths in a mount by sharing their data. Returns notes, as a clone has them."""
-        from clonefs.tables import copying
+        """Copy `clonefs://` paths or those in a mount, sharing their data. Returns a clone's notes."""
+        from clonefs.tables import clone_commands
 
-        return copying.run(
+        return clone_commands.run_cp(
             self.engine,
-            sources,
+            [sources] if isinstance(sources, str | os.PathLike) else sources,
             destination,
             recursive=recursive,
             archive=archive,
@@ -292,7 +284,7 @@ class Volume:
     def publish(self, name: Named, *, merge: bool = False, message: str = "") -> reports.Landed:
         from clonefs.tables import publish
 
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         return publish.run(
             self.engine, self._parts(name), merging=merge, message=settings.check_text(message, "message")
         )
@@ -307,7 +299,7 @@ class Volume:
             item = history.commit(txn, namespace.find_table(txn, parts), "commit", message)
             return inspection.version_report(".".join(parts), item, history.resolve(txn, item, "latest"))
 
-        return self._command(work)
+        return self.engine.command(work)
 
     def restore(
         self, *names: Named, as_of: AsOf = None, before: int | None = None, dry_run: bool = False
@@ -326,18 +318,15 @@ class Volume:
                 restored = restore.undo(txn, before, [name.parts for name in wanted])
             return reports.Restoration(None if dry_run else txn.seq, restored)
 
-        if not dry_run:
-            return self._command(work)
-        reading.catch_up(self.engine)
-        return self.engine.rehearse(work)
+        return self.engine.rehearse(work) if dry_run else self.engine.command(work)
 
     def tag(self, name: Named, tag: str, as_of: AsOf = None, *, delete: bool = False) -> int:
         """Says how many tables gained or lost the tag."""
         if delete:
             parts = addressing.present(self.resolve(name, as_of))
-            return self._command(lambda txn: settings.delete_tag(txn, namespace.find(txn, parts), tag))
+            return self.engine.command(lambda txn: settings.delete_tag(txn, namespace.find(txn, parts), tag))
         tagged = self.resolve(name, as_of)
-        return self._command(
+        return self.engine.command(
             lambda txn: settings.add_tag(txn, namespace.find(txn, tagged.parts), tagged.when, tag)
         )
 
@@ -345,19 +334,21 @@ class Volume:
 
     def rename(self, name: Named, new_name: Named) -> None:
         old, new = self._parts(name), self._parts(new_name)
-        self._command(lambda txn: lifecycle.rename(txn, old, new))
+        self.engine.command(lambda txn: lifecycle.rename(txn, old, new))
 
     def swap(self, first: Named, second: Named) -> None:
         one, other = self._parts(first), self._parts(second)
-        self._command(lambda txn: lifecycle.swap(txn, namespace.find(txn, one), namespace.find(txn, other)))
+        self.engine.command(
+            lambda txn: lifecycle.swap(txn, namespace.find(txn, one), namespace.find(txn, other))
+        )
 
     def drop(self, name: Named, *, recursive: bool = False) -> None:
         parts = self._parts(name)
-        self._command(lambda txn: lifecycle.drop(txn, namespace.find(txn, parts), recursive=recursive))
+        self.engine.command(lambda txn: lifecycle.drop(txn, namespace.find(txn, parts), recursive=recursive))
 
     def undrop(self, name: Named, new_name: Named | None = None) -> "Table":
         old, new = self._parts(name), None if new_name is None else self._parts(new_name)
-        self._command(lambda txn: lifecycle.undrop(txn, old, new))
+        self.engine.command(lambda txn: lifecycle.undrop(txn, old, new))
         return Table(self, ".".join(new or old))
 
     def set(
@@ -369,12 +360,12 @@ class Volume:
     ) -> None:
         """Change settings and properties, all or none. The name `None` is the volume itself."""
         parts, changes = self._parts(name), {**(values or {}), **more}
-        self._command(lambda txn: settings.apply(txn, namespace.find(txn, parts), changes))
+        self.engine.command(lambda txn: settings.apply(txn, namespace.find(txn, parts), changes))
 
     # Upkeep
 
     def gc(
-        self, *, dry_run: bool = False, orphans: bool = False, progress: Progress = _silent
+        self, *, dry_run: bool = False, orphans: bool = False, progress: Progress = no_progress
     ) -> reports.Collection:
         """With `orphans`, unfinished uploads go at once, and not after one retention period."""
         from clonefs.tables import collector
@@ -396,12 +387,14 @@ class Volume:
         """End old versions, or the rows that match `where`, for good. `confirm` sees the plan first."""
         from clonefs.tables.purging import purge
 
-        reading.catch_up(self.engine)
+        self.engine.catch_up()
         return purge.run(
             self.engine, self._parts(name), history=history, where=where, dry_run=dry_run, confirm=confirm
         )
 
-    def fsck(self, *, deep: bool = False, repair: bool = False, progress: Progress = _silent) -> "Checkup":
+    def fsck(
+        self, *, deep: bool = False, repair: bool = False, progress: Progress = no_progress
+    ) -> "Checkup":
         from clonefs.tables.repair import fsck
 
         return fsck.run(self.engine, deep=deep, repair=repair, progress=progress)

@@ -6,6 +6,7 @@ import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
 from clonefs.cli.output import note, print_json, progress_bar
+from clonefs.tables.engine import no_progress
 from clonefs.tables.reports import Landed
 
 
@@ -40,7 +41,7 @@ def clone(
     """Clone a table, schema or database, now or as of the past."""
     volume = open_volume(source, None if to_volume else destination)
     name = fixed_name(volume, source, as_of)
-    with progress_bar("copying") if deep or to_volume else nullcontext(lambda done, total: None) as progress:
+    with progress_bar("copying") if deep or to_volume else nullcontext(no_progress) as progress:
         made = volume.clone(
             name,
             destination,
@@ -66,7 +67,12 @@ class _Copy(click.Command):
         return super().parse_args(ctx, ["--reflink=always" if arg == "--reflink" else arg for arg in args])
 
 
-@command("cp", "-r --reflink=always lake/prod/silver/orders lake/dev/me/", cls=_Copy)
+@command(
+    "cp",
+    "-r --reflink=always lake/prod/silver/orders lake/dev/me/",
+    "-r clonefs://prod/silver/orders@v3/day=2026-03-01 clonefs://dev/me/orders/",
+    cls=_Copy,
+)
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=click.Path(readable=False))
 @click.argument("destination", metavar="DST", type=click.Path(readable=False))
 @click.option("-r", "-R", "--recursive", is_flag=True, help="Copy directories.")
@@ -78,7 +84,10 @@ class _Copy(click.Command):
 def cp(
     sources: tuple[str, ...], destination: str, recursive: bool, archive: bool, no_target_directory: bool
 ) -> None:
-    """Copy tables, partitions or files in a mount, in one step, moving no data."""
+    """Copy tables, partitions or files in one step, moving no data.
+
+    A path lies in a mount, or is written as clonefs://database/schema/table/...
+    """
     volume = open_volume(*(f"{path}/" for path in (*sources, destination)))
     for text in volume.cp(
         sources, destination, recursive=recursive, archive=archive, no_target_directory=no_target_directory

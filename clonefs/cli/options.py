@@ -43,7 +43,8 @@ def command(name: str, *examples: str, **settings: Any) -> Callable[[Callable[..
 def volume_directory(*names: str | None) -> Path:
     """The directory that `--volume` names, else that of the first name that is a path in a mount."""
     chosen: Path | None = click.get_current_context().meta.get(_VOLUME)
-    located = (mounts.locate(name) for name in names if name and addressing.is_path(name))
+    paths = [name for name in names if name and addressing.is_path(name)]
+    located = (mounts.locate(path) for path in paths if not path.startswith(addressing.SCHEME))
     return chosen or next((found[0].volume for found in located if found), None) or config.default_directory()
 
 

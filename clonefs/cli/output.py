@@ -8,7 +8,7 @@ from datetime import datetime
 import click
 from msgspec import json
 
-from clonefs.tables.engine import Progress
+from clonefs.tables.engine import Progress, no_progress
 
 
 def print_json(report: object) -> None:
@@ -64,7 +64,7 @@ def moment(time: datetime | None) -> str | None:
 def progress_bar(label: str) -> Iterator[Progress]:
     """A bar of bytes, on a terminal only."""
     if not sys.stderr.isatty():
-        yield lambda done, total: None
+        yield no_progress
         return
     from rich import console, progress
 

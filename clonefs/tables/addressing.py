@@ -1,4 +1,4 @@
-"""From what a user typed, a dotted name or a path in a mount, to a name in this volume."""
+"""From what a user typed, a dotted name or a path, to a name in this volume."""
 
 import os
 from datetime import datetime
@@ -12,6 +12,7 @@ from clonefs.tables.names import Instant, Name
 
 Named = str | os.PathLike[str] | Name
 AsOf = str | datetime | None
+SCHEME = "clonefs://"
 
 
 def is_path(name: Named) -> bool:
@@ -27,11 +28,10 @@ def resolve(engine: Engine, name: Named | None, as_of: AsOf = None) -> Name:
         found = name or Name(())
     elif not is_path(name):
         found = names.parse(os.fspath(name), now)
-    elif len(parts := parts_in_mount(engine, name)) > TABLE_DEPTH:
+    elif len(parts := parts_of(engine, name)) > TABLE_DEPTH:
         raise InvalidInput(f"{name} lies inside a table. Name the table, {'.'.join(parts[:TABLE_DEPTH])}.")
     else:
-        names.checked(parts[:-1] + tuple(last.partition("@")[0] for last in parts[-1:]))
-        found = names.parse(".".join(parts), now) if parts else Name(())
+        found = names.of_path(parts, now)
     if as_of is None:
         return found
     if found.when is not None:
@@ -46,10 +46,16 @@ def present(name: Name) -> Parts:
     return name.parts
 
 
-def parts_in_mount(engine: Engine, path: str | os.PathLike[str], *, follow: bool = True) -> Parts:
+def parts_of(engine: Engine, path: str | os.PathLike[str], *, follow: bool = True) -> Parts:
+    """Where a path lies in the volume. Only a mount follows links."""
+    if isinstance(path, str) and path.startswith(SCHEME):
+        parts = tuple(part for part in path.removeprefix(SCHEME).split("/") if part not in ("", "."))
+        for part in parts:
+            names.check_file_name(part)
+        return parts
     if (located := mounts.locate(path, follow=follow)) is None:
         raise InvalidInput(
-            f"{path} is not in a clonefs mount. A name is database.schema.table, or such a path."
+            f"{path} is not in a clonefs mount. Without one, write a path as {SCHEME}database/schema/table."
         )
     mount, parts = located
     if mount.volume != engine.directory and config.load(mount.volume).id != engine.config.id:

@@ -15,10 +15,8 @@ from clonefs.catalog.versions import Version
 from clonefs.errors import Refused, WrongLevel
 from clonefs.tables import history, lifecycle, namespace, permissions, retention, settings, times
 from clonefs.tables.names import LEVELS
-from clonefs.tables.selection import Source, select
+from clonefs.tables.selection import Source
 from clonefs.tables.settings import Value
-
-__all__ = ["Options", "Source", "check_destination", "create", "require_portable", "select", "with_versions"]
 
 
 class Options(Struct, frozen=True):

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING, TypeVar
 
-from clonefs.catalog import leases, objects
+from clonefs.catalog import items, leases, objects
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.transaction import SHARED, Actor, Clock, Snapshot, Transaction
 from clonefs.catalog.values import LeaseId, StoredObject
-from clonefs.errors import ClonefsError, Damaged, InvalidInput, KeyMissing, Refused, StoreError
+from clonefs.errors import ClonefsError, Damaged, InvalidInput, KeyMissing, Refused, StoreError, Superseded
 from clonefs.store.interface import Store
 from clonefs.store.locate import open_store
-from clonefs.tables import config, mounts, permissions
+from clonefs.tables import config, lifecycle, mounts, permissions
 from clonefs.tables.journal import Journal
 from clonefs.tables.lease import Lease, has_died, this_machine
 
@@ -29,6 +30,10 @@ DEFAULT_CACHE_BYTES = 10 << 30
 RUN_VARIABLE = "CLONEFS_RUN"
 #: Told the bytes done so far, and the total.
 Progress = Callable[[int, int], None]
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
 
 
 def process_token(pid: int) -> int:
@@ -59,11 +64,13 @@ class Engine:
         self.journal = Journal(self.catalog, self.store, self.staging)
         self.lease = Lease(self.catalog)
         self._foreign_stores: dict[tuple[str, str | None], Store] = {}
+        self._reader: Reader | None = None
+        self._making_reader = Lock()
 
     def close(self) -> None:
         self.lease.close()
-        if "reader" in vars(self):
-            self.reader.close()
+        if self._reader:
+            self._reader.close()
         self.catalog.close()
 
     # The catalog
@@ -98,7 +105,11 @@ class Engine:
 
     def command(self, work: Callable[[Transaction], T]) -> T:
         """A transaction that sees every closed file. The store and this host's mounts have it on return."""
-        self.settle()
+        self.catch_up()
+        return self.land(work)
+
+    def land(self, work: Callable[[Transaction], T]) -> T:
+        """The rest of a command that has caught up already."""
         result = self.write(work)
         self.announce()
         return result
@@ -111,6 +122,7 @@ class Engine:
             results.append(work(txn))
             raise _Rehearsed
 
+        self.catch_up()
         with suppress(_Rehearsed):
             self.catalog.write(then_roll_back, self.actor())
         return results[-1]
@@ -125,6 +137,19 @@ class Engine:
             ) from error
         finally:
             self.ask_mounts("refresh")
+
+    def catch_up(self) -> list[mounts.Reply]:
+        """Before a command looks: closed files are in their heads, and what has expired is dropped."""
+        replies = self.settle()
+        self.expire_due()
+        return replies
+
+    def expire_due(self) -> None:
+        if self.read(lambda snap: items.due(snap, 1, dropped=False)):
+            with suppress(Superseded):
+                while self.catalog.write(lambda txn: lifecycle.attend_to_due(txn, 1000), self.actor()):
+                    pass
+                self.announce()
 
     def settle(self) -> list[mounts.Reply]:
         """Wait for this host's mounts to store the files that have just been closed."""
@@ -146,11 +171,17 @@ class Engine:
 
     # Bytes
 
-    @cached_property
+    @property
     def reader(self) -> "Reader":
-        from clonefs.files.reader import Reader
+        """Made on first use, and only once however many threads ask, as it owns threads and the cache."""
+        if self._reader is None:
+            from clonefs.files.reader import Reader
 
-        return Reader(self.cache_directory, self.cache_size, self._fetch, self._note_damage)
+            with self._making_reader:
+                self._reader = self._reader or Reader(
+                    self.cache_directory, self.cache_size, self._fetch, self._note_damage
+                )
+        return self._reader
 
     @cached_property
     def uploader(self) -> "Uploader":

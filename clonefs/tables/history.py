@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from clonefs.catalog import btree, items, leases, nodes, tree, versions
-from clonefs.catalog.connection import rows_for
 from clonefs.catalog.entry import Totals, is_scratch
 from clonefs.catalog.items import SEVERAL_WRITERS, Item, Unfinished
 from clonefs.catalog.metadata import Metadata
@@ -97,11 +96,9 @@ def capture(txn: Transaction, item: Item) -> Item:
 
 def ripe_tables(snap: Snapshot, actor: Actor) -> list[Item]:
     """The tables that a mount should `capture` now."""
-    if not (tables := items.unsettled(snap)):
-        return []
-    pins = "SELECT id FROM pins WHERE lease <> ? AND id IN ({ids})"
-    elsewhere = {row[0] for row in rows_for(snap.db, pins, (table.id for table in tables), actor.lease or 0)}
-    return [t for t in tables if is_ripe(snap, t, being_written=t.id in actor.pins or t.id in elsewhere)]
+    tables = items.unsettled(snap)
+    being_written = leases.pinned(snap, actor, [table.id for table in tables])
+    return [table for table in tables if is_ripe(snap, table, being_written=table.id in being_written)]
 
 
 def is_ripe(snap: Snapshot, item: Item, *, being_written: bool) -> bool:

@@ -60,6 +60,14 @@ def parse(text: str, now: int) -> Name:
     return Name(checked(tuple(dotted.split(".", 2))), parse_when(suffix, now) if at else None)
 
 
+def of_path(parts: Parts, now: int) -> Name:
+    """The name that a path down to a table spells. Its last part may end in `@…`."""
+    if not parts:
+        return Name(())
+    last, at, suffix = parts[-1].partition("@")
+    return Name(checked((*parts[:-1], last)), parse_when(suffix, now) if at else None)
+
+
 def parse_when(suffix: str, now: int) -> When:
     if suffix == "latest":
         return "latest"
@@ -95,12 +103,15 @@ def check_item_name(name: str, depth: int) -> None:
         raise InvalidInput(f"{name!r} cannot name a {level}: it holds a control character.")
 
 
-def check_file_name(name: str) -> None:
+def utf8_size(text: str, what: str) -> int:
     try:
-        size = len(name.encode())
+        return len(text.encode())
     except UnicodeEncodeError:
-        raise InvalidInput(f"the name {name!r} is not UTF-8.") from None
-    if size > MAX_NAME_BYTES:
+        raise InvalidInput(f"the {what} {text[:40]!r} is not UTF-8.") from None
+
+
+def check_file_name(name: str) -> None:
+    if (size := utf8_size(name, "name")) > MAX_NAME_BYTES:
         raise NameTooLong(f"the name {name[:40]!r}… has {size} bytes; the limit is {MAX_NAME_BYTES}.")
     if name in ("", ".", "..") or "/" in name or "\0" in name:
         raise InvalidInput(f"{name!r} cannot be a name: it is empty, `.` or `..`, or holds a slash.")

@@ -36,7 +36,7 @@ def existing(snap: Snapshot, parts: Parts) -> tuple[Location, Found]:
         return location, found
     if len(parts) <= TABLE_DEPTH and "." not in "".join(parts[:-1]):
         # This says why: dropped, expired, or perhaps misspelt.
-        wanted = names.parse(".".join(parts), snap.now)
+        wanted = names.of_path(parts, snap.now)
         history.resolve(snap, namespace.find(snap, wanted.parts), wanted.when)
     raise NotFound(f"there is no {'/'.join(parts)}.")
 

@@ -17,7 +17,7 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, NodeId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Superseded
-from clonefs.tables import history, lifecycle, mounts, namespace
+from clonefs.tables import history, mounts, namespace
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
 
@@ -52,18 +52,11 @@ def state_of(snap: Snapshot, name: Name) -> State:
 
 
 def catch_up(engine: Engine) -> list[mounts.Reply]:
-    """Before a command looks: this host's closed files are in their heads, and expired items are dropped."""
-    replies = engine.settle()
-    expire_due(engine)
-    return replies
+    return engine.catch_up()
 
 
 def expire_due(engine: Engine) -> None:
-    if engine.read(lambda snap: items.due(snap, 1, dropped=False)):
-        with suppress(Superseded):
-            while engine.catalog.write(lambda txn: lifecycle.attend_to_due(txn, 1000), engine.actor()):
-                pass
-            engine.announce()
+    engine.expire_due()
 
 
 def prepare(engine: Engine, name: Name) -> None:

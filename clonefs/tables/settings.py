@@ -18,24 +18,11 @@ Value = str | int | bool | timedelta | datetime | None
 
 MAX_TEXT_BYTES = 64 * 1024
 _RETENTION_PROPERTY = "delta.deletedfileretentionduration"
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def check_text(text: str, what: str) -> str:
-    try:
-        size = len(text.encode())
-    except UnicodeEncodeError:
-        raise InvalidInput(f"the {what} is not UTF-8.") from None
-    if size > MAX_TEXT_BYTES:
+    if (size := names.utf8_size(text, what)) > MAX_TEXT_BYTES:
         raise TooLarge(f"the {what} has {size} bytes; the limit is {MAX_TEXT_BYTES}.")
     return text
 

@@ -16,11 +16,12 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, NodeId, ObjectId, SchemaId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Collected
-from clonefs.tables import clone, history, namespace, reach, reading, times
+from clonefs.tables import clone, history, namespace, reach, reading, selection, times
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.names import Name
 from clonefs.tables.reading import TableFile
+from clonefs.tables.selection import Source
 from clonefs.tables.transfer import sources
 from clonefs.tables.transfer.replicas import Replicas
 
@@ -47,17 +48,19 @@ class _Change(Struct, frozen=True, gc=False):
 
 def run(
     engine: Engine, target: Engine, name: Name, parts: Parts, options: clone.Options, progress: Progress
-) -> clone.Source:
+) -> Source:
     if (target.config.id, target.store.url) == (engine.config.id, engine.store.url):
         target = engine
     options = replace(options, operation="deep clone")
-    reading.catch_up(target)
+    target.catch_up()
     target.read(lambda snap: clone.check_destination(snap, str(name), len(name.parts), parts, options))
     if options.expires is not None:
         times.parse_expiry(options.expires, target.now())
     with ExitStack() as pins:
         with engine.lease.looking(), target.lease.looking():
-            source = replace(engine.write(partial(clone.select, name=name)), elsewhere=target is not engine)
+            source = replace(
+                engine.write(partial(selection.select, name=name)), elsewhere=target is not engine
+            )
             clone.require_portable(source)
             tables = target.write(lambda txn: list(_tables(txn, source, parts)))
             _pin(pins, engine, [table.version.root for table in tables])
@@ -72,7 +75,7 @@ def run(
     return source
 
 
-def _tables(txn: Transaction, source: clone.Source, parts: Parts) -> Iterator[_Table]:
+def _tables(txn: Transaction, source: Source, parts: Parts) -> Iterator[_Table]:
     if existing := namespace.search(txn, parts):
         namespace.require_unprotected(txn, existing, "replace")
     if source.version:
@@ -99,7 +102,7 @@ class _Copying:
             self._of_source = engine.read(lambda snap: reach.below(snap, (t.version.root for t in tables)))
             self._of_old = engine.read(lambda snap: reach.below(snap, (t.old_root for t in tables)))
 
-    def land(self, source: clone.Source, parts: Parts, options: clone.Options) -> None:
+    def land(self, source: Source, parts: Parts, options: clone.Options) -> None:
         with Replicas(self._engine, self._target, self._advance) as replicas, Drafts(self._target) as drafts:
             # All the bytes first: a copy that a draft held would be garbage as soon as this process died.
             for batch in batched(self._changes(), _BATCH):

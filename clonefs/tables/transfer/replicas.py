@@ -41,8 +41,6 @@ class Replicas:
         self._pool = ThreadPoolExecutor(_COPIES_AT_ONCE, "deep-clone")
         self._under_way: deque[list[Future[StoredObject]]] = deque()
         self._unadopted: set[ObjectId] = set()
-        # Each is made on first use, which must not be by two threads at once.
-        self._source_reader, self._target_reader = source.reader, target.reader
 
     def __enter__(self) -> Self:
         return self
@@ -129,11 +127,11 @@ class Replicas:
         unverified = replace(copy, content=replace(copy.content, digest=b"", checksums=b""))
         expected = original.content
         if not expected.digest:
-            expected = _with_hashes(expected, self._source_reader.stream(original))
+            expected = _with_hashes(expected, self._source.reader.stream(original))
         for attempt in range(3 if present else 2):
             if attempt or not present:
                 self._copy(original, copy.key)
-            if _with_hashes(expected, self._target_reader.stream(unverified)) == expected:
+            if _with_hashes(expected, self._target.reader.stream(unverified)) == expected:
                 return replace(copy, content=expected)
         self._require_sound(original)
         raise StoreError(
@@ -159,7 +157,7 @@ class Replicas:
 
     def _require_sound(self, original: StoredObject) -> None:
         """The reader says what is wrong with an object, and marks it as damaged."""
-        deque(self._source_reader.stream(original), maxlen=0)
+        deque(self._source.reader.stream(original), maxlen=0)
 
     def _finish_oldest(self) -> None:
         verified = []
