@@ -7,7 +7,7 @@ import click
 from clonefs.cli.options import command, json_option, open_volume
 from clonefs.cli.output import counted, note, number, print_json, printable, size
 from clonefs.errors import Refused
-from clonefs.tables.purging.purge_plan import Purge
+from clonefs.tables.purging.plan import Purge
 
 
 @command(

@@ -13,7 +13,7 @@ import pytest
 from lakes import contents, import_files, parquet, put
 
 from clonefs.errors import Conflict, InvalidInput, Refused
-from clonefs.tables.rows import row_changes, row_writing
+from clonefs.tables.rows import new_files, row_changes
 
 COLUMNS = """id BIGINT, price DECIMAL(20, 4), seen TIMESTAMPTZ, ratio DOUBLE, flag BOOLEAN, key UUID,
     tags VARCHAR[], info STRUCT(a INTEGER, b DECIMAL(5, 2)[]), extra MAP(VARCHAR, DATE),
@@ -76,8 +76,8 @@ def rows(lake, sql):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_changes_match_a_native_table(lake, seed, monkeypatch):
-    monkeypatch.setattr(row_writing, "ROW_GROUP_ROWS", 3)
-    monkeypatch.setattr(row_writing, "FILES_AT_ONCE", 4)
+    monkeypatch.setattr(new_files, "ROW_GROUP_ROWS", 3)
+    monkeypatch.setattr(new_files, "FILES_AT_ONCE", 4)
     monkeypatch.setattr(row_changes, "_TASK_ROWS", 16)
     rng, native = random.Random(seed), duckdb.connect()
     values = ", ".join(choices[0] for choices in VALUES.values()).replace("id + 1000", "id")
@@ -244,11 +244,11 @@ def test_table_of_another_format_is_left_alone(lake):
 def test_table_larger_than_memory_is_changed(lake, monkeypatch):
     """300 MB of values, with 100 MB for DuckDB and a watch on Arrow's memory."""
     monkeypatch.setenv("CLONEFS_SQL_MEMORY", "100MB")
-    monkeypatch.setattr(row_writing, "BUFFER_BYTES", 8 << 20)
-    monkeypatch.setattr(row_writing, "MOST_THREADS", 1)
-    peak, add_file = [], row_writing.Output.add_file
+    monkeypatch.setattr(new_files, "BUFFER_BYTES", 8 << 20)
+    monkeypatch.setattr(new_files, "MOST_THREADS", 1)
+    peak, add_file = [], new_files.Output.add_file
     monkeypatch.setattr(
-        row_writing.Output,
+        new_files.Output,
         "add_file",
         lambda *a: (peak.append(pa.total_allocated_bytes() - before), add_file(*a)),
     )

@@ -13,7 +13,7 @@ from lakes import contents, import_files, parquet
 from clonefs.errors import Damaged, InvalidInput, Refused
 from clonefs.tables import history, namespace, reading
 from clonefs.tables.draft import Drafts
-from clonefs.tables.rows import rewriting, row_writing
+from clonefs.tables.rows import new_files, rewriting
 from clonefs.tables.rows.duck import Duck
 from clonefs.tables.rows.row_draft import RowDraft
 from clonefs.tables.rows.rows import Rows
@@ -100,7 +100,7 @@ def test_damage_is_reported_as_damage(lake):
 
 
 def test_types_that_duckdb_lacks_are_kept(lake, monkeypatch):
-    monkeypatch.setattr(row_writing, "ROW_GROUP_ROWS", 2)
+    monkeypatch.setattr(new_files, "ROW_GROUP_ROWS", 2)
     table = pa.table(
         {
             "id": range(5),

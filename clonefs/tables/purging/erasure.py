@@ -14,7 +14,7 @@ from clonefs.files.cache import clear_cache
 from clonefs.tables import collector, reach, status
 from clonefs.tables.engine import Engine
 from clonefs.tables.lease import this_machine
-from clonefs.tables.purging.purge_plan import Survivor, listed
+from clonefs.tables.purging.plan import Survivor, listed
 from clonefs.tables.transfer import replicas
 
 

@@ -14,8 +14,8 @@ from clonefs.catalog.values import ItemId, ObjectId, StoredObject
 from clonefs.errors import Conflict, InvalidInput
 from clonefs.tables import collector, history, namespace, reach, retention
 from clonefs.tables.engine import Engine
-from clonefs.tables.purging import erasure, purge_plan
-from clonefs.tables.purging.purge_plan import Ending, Purge, PurgedTable, Survivor
+from clonefs.tables.purging import erasure
+from clonefs.tables.purging.plan import Ending, Purge, PurgedTable, Survivor, listed, protected
 
 __all__ = ["Purge", "run"]
 
@@ -88,7 +88,7 @@ def _old_versions(snap: Snapshot, parts: Parts) -> tuple[list[Ending], list[Surv
         current = {item.version, item.whole_version} if item.dropped is None else set()
         old = [version for version in reach.versions_of(snap, item.id) if version.number not in current]
         if (old or item.dropped is not None) and namespace.protector(snap, item):
-            survivors.append(purge_plan.protected(".".join(name)))
+            survivors.append(protected(".".join(name)))
         elif old or item.dropped is not None:
             endings.append(Ending(name, item, old))
         if len(current - {0}) > 1:
@@ -142,8 +142,8 @@ def _purge_rows(
     engine: Engine, parts: Parts, where: str, agreed: Confirm
 ) -> tuple[Purge, list[StoredObject]]:
     from clonefs.tables.draft import Drafts
-    from clonefs.tables.purging.purge_heads import NewHeads
-    from clonefs.tables.purging.purge_search import RowSearch
+    from clonefs.tables.purging.new_heads import NewHeads
+    from clonefs.tables.purging.search import RowSearch
     from clonefs.tables.rows.duck import Duck
 
     def land(txn: Transaction) -> None:
@@ -170,7 +170,7 @@ def _purge_rows(
                     rounds_left = 0
                 named = (named or set()) | {ending.item.id for ending in endings}
             if endings and not rounds_left:
-                names = purge_plan.listed(".".join(ending.parts) for ending in endings)
+                names = listed(".".join(ending.parts) for ending in endings)
                 survivors.append(Survivor("busy", f"{names} gained such rows during the purge. Purge again."))
             if not endings or not rounds_left:
                 break

@@ -15,10 +15,10 @@ from msgspec import Struct
 from clonefs.errors import Damaged
 from clonefs.files.shape import SMALL_FILE
 from clonefs.tables.reading import TableFile
-from clonefs.tables.rows import columns, row_style, row_writing
+from clonefs.tables.rows import columns, file_style, new_files
 from clonefs.tables.rows.duck import condition, identifier
+from clonefs.tables.rows.new_files import Output
 from clonefs.tables.rows.row_draft import RowDraft
-from clonefs.tables.rows.row_writing import Output
 from clonefs.tables.rows.rows import FILE, ROW, Rows
 
 _TASK_BYTES = 32 << 20
@@ -67,7 +67,7 @@ def apply(rows: Rows, edit: Edit, draft: RowDraft) -> None:
             else:
                 _Rewrite(rows, edit, rows.files[number], output).run(changes, counts.get(number, 0))
 
-    row_writing.in_parallel(rows.duck, draft, run, _tasks(rows.files, numbers))
+    new_files.in_parallel(rows.duck, draft, run, _tasks(rows.files, numbers))
 
 
 def _tasks(files: Sequence[TableFile], numbers: list[int]) -> Iterator[list[int]]:
@@ -76,7 +76,7 @@ def _tasks(files: Sequence[TableFile], numbers: list[int]) -> Iterator[list[int]
     for number in numbers:
         task.append(number)
         size += files[number].entry.size
-        if len(task) >= row_writing.FILES_AT_ONCE or size >= _TASK_BYTES:
+        if len(task) >= new_files.FILES_AT_ONCE or size >= _TASK_BYTES:
             yield task
             task, size = [], 0
     if task:
@@ -113,7 +113,7 @@ class _Rewrite:
         self._rows, self._edit, self._file, self._output = rows, edit, file, output
         self._what = f"{'/'.join(file.path)} in {rows.name}"
         self._source = self._open("us")
-        self._style = row_style.of_types(self._source.metadata, self._what)
+        self._style = file_style.of_types(self._source.metadata, self._what)
         if self._style.int96 and self._needs_nanoseconds():
             self._source = self._open("ns")
         self._schema = self._new_schema()
@@ -124,7 +124,7 @@ class _Rewrite:
             for batch in _batches(self._source):
                 self._output.proceed()
                 if not start:
-                    self._style = row_style.with_encodings(self._style, self._source.metadata)
+                    self._style = file_style.with_encodings(self._style, self._source.metadata)
                 changed = changes.take(matches, start + batch.num_rows)
                 kept = self._changed(pa.table(batch), changed, start)
                 matches -= changed.num_rows
@@ -186,7 +186,7 @@ class _Rewrite:
         # For each row of the batch, its place among the changed ones or else NULL.
         source = pc.inverse_permutation(places, max_index=size - 1)
         if assigned is None:
-            return row_style.selected(batch, pc.indices_nonzero(source.is_null())) if len(places) else batch
+            return file_style.selected(batch, pc.indices_nonzero(source.is_null())) if len(places) else batch
         picks = pc.coalesce(pc.add(source, size), pa.arange(0, size))
         values = []
         for field in self._schema:
@@ -197,9 +197,9 @@ class _Rewrite:
                 else pa.chunked_array([pa.nulls(size, field.type)])
             )
             if field.name in assigned and len(places):
-                new = row_style.converted(changed[1 + assigned.index(field.name)], field.type)
+                new = file_style.converted(changed[1 + assigned.index(field.name)], field.type)
                 both = pa.table([pa.chunked_array(old.chunks + new.chunks)], names=["values"])
-                old = row_style.selected(both, picks)[0]
+                old = file_style.selected(both, picks)[0]
             values.append(old)
         patched = pa.table(values, schema=self._schema)
         if changed.num_columns == 1 + len(assigned) or not len(places):
@@ -223,9 +223,9 @@ class _Rewrite:
             else pa.repeat(pa.scalar(here[key], pa.string()), len(moving))
             for key in path
         ]
-        self._output.add_rows(row_style.selected(patched, moving), path, values, self._style)
+        self._output.add_rows(file_style.selected(patched, moving), path, values, self._style)
         staying = pc.inverse_permutation(moving, max_index=patched.num_rows - 1).is_null()
-        return row_style.selected(patched, pc.indices_nonzero(staying))
+        return file_style.selected(patched, pc.indices_nonzero(staying))
 
 
 def _batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
@@ -233,7 +233,7 @@ def _batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
     for number in range(source.num_row_groups):
         group = source.metadata.row_group(number)
         pieces = max(
-            -(-group.total_byte_size // _BATCH_BYTES), -(-group.num_rows // row_writing.ROW_GROUP_ROWS)
+            -(-group.total_byte_size // _BATCH_BYTES), -(-group.num_rows // new_files.ROW_GROUP_ROWS)
         )
         if group.num_rows:
             yield from source.iter_batches(-(-group.num_rows // pieces), [number], use_threads=pieces > 1)

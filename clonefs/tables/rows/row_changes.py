@@ -24,12 +24,12 @@ from clonefs.errors import Conflict, InvalidInput, ReadOnly
 from clonefs.parquet.schema import load_schema
 from clonefs.tables import history, inspection, merge, namespace, settings
 from clonefs.tables.draft import Drafts
-from clonefs.tables.rows import columns, constraints, rewriting, row_style, row_writing
+from clonefs.tables.rows import columns, constraints, file_style, new_files, rewriting
 from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns, stored_type
 from clonefs.tables.rows.duck import Duck, identifier
+from clonefs.tables.rows.file_style import Style
 from clonefs.tables.rows.rewriting import Edit
 from clonefs.tables.rows.row_draft import RowDraft
-from clonefs.tables.rows.row_style import Style
 from clonefs.tables.rows.rows import FILE, ROW, Rows, sql_types
 
 T = TypeVar("T")
@@ -85,13 +85,13 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
         return Change(rows.name, state.item.version, 0)
     given = [name for name in rows.schema.names if values[name]]
     for name in given:
-        row_style.require_exact(rows.name, rows.schema.field(name))
+        file_style.require_exact(rows.name, rows.schema.field(name))
     typed = _give_types(rows, staged, given)
     filled = () if overwrite else (*_filled(rows, given), *typed)
     style, in_files = Style(), _names_in(rows.file_schemas.values())
     if model := rows.first_file():
         footer = pq.read_metadata(pa.PythonFile(rows.stream(model), mode="r"))
-        style = row_style.of_types(footer, f"{'/'.join(model.path)} in {rows.name}")
+        style = file_style.of_types(footer, f"{'/'.join(model.path)} in {rows.name}")
     # Like the files that are there: partition columns only if they have them, a new column once it is filled.
     fields = [
         pa.field(
@@ -121,7 +121,7 @@ def update(rows: Rows, matches: str, assigned: Sequence[str], *, joined: bool) -
     """`matches` is a view of `FILE`, `ROW` and the new values. After a join it may name a row many times."""
     duck = rows.duck
     for name in assigned:
-        row_style.require_exact(rows.name, rows.schema.field(name))
+        file_style.require_exact(rows.name, rows.schema.field(name))
     table = _settled(duck, matches, joined)
     count, values = _count_values(duck, table, assigned)
     if not count:
@@ -287,19 +287,19 @@ def _write(
         )
         duck.db.execute(f"DROP TABLE {unsorted}")
 
-    def write(first: int, output: row_writing.Output) -> None:
+    def write(first: int, output: new_files.Output) -> None:
         share = f"WHERE rowid >= {first} AND rowid < {first + _TASK_ROWS}"
         # A column of that name hides DuckDB's own numbering.
         if "rowid" in map(str.lower, names):
             share = f"LIMIT {_TASK_ROWS} OFFSET {first}"
         for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged} {share}"):
             typed = [
-                row_style.converted(*pair)
+                file_style.converted(*pair)
                 for pair in zip(pa.table(batch).columns, schema.types, strict=False)
             ]
             output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)
 
-    row_writing.in_parallel(
+    new_files.in_parallel(
         duck, draft, write, range(0, duck.count(f"SELECT count(*) FROM {staged}"), _TASK_ROWS)
     )
 

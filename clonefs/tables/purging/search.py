@@ -18,8 +18,7 @@ from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, Refused
 from clonefs.tables import namespace, reach, reading
 from clonefs.tables.names import Name
-from clonefs.tables.purging import purge_plan
-from clonefs.tables.purging.purge_plan import Ending, Survivor
+from clonefs.tables.purging.plan import Ending, Survivor, listed, protected
 from clonefs.tables.reading import OpenTable, State, TableFile
 from clonefs.tables.rows import columns
 from clonefs.tables.rows.duck import Duck, condition, identifier
@@ -224,7 +223,7 @@ class RowSearch:
             if not (holding := [one for one in table.versions if matches(declared, one.root, ())]):
                 continue
             if namespace.protector(snap, item):
-                survivors.append(purge_plan.protected(name))
+                survivors.append(protected(name))
             elif table.format and item.dropped is None:
                 message = (
                     f"{name} is in the {table.format} format. Delete and vacuum the rows with its engine."
@@ -245,7 +244,7 @@ class RowSearch:
         holders = reach.holders(snap, self._unchecked, ending)
         if names := [name for key, name in self._unchecked.items() if holders[key] & self._tables.keys()]:
             message = (
-                f"{purge_plan.listed(names)} cannot be searched, being no readable Parquet. Check by hand,"
+                f"{listed(names)} cannot be searched, being no readable Parquet. Check by hand,"
                 " and after removing any, purge with --history."
             )
             return [Survivor("unchecked", message)]

@@ -10,8 +10,8 @@ from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId, NodeId, ObjectId
 from clonefs.tables import history, merge, namespace, reading
 from clonefs.tables.draft import Drafts
-from clonefs.tables.purging.purge_plan import Ending
-from clonefs.tables.purging.purge_search import RowSearch
+from clonefs.tables.purging.plan import Ending
+from clonefs.tables.purging.search import RowSearch
 from clonefs.tables.rows import definitions, rewriting
 from clonefs.tables.rows.row_draft import RowDraft
 

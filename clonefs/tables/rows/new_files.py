@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from clonefs.catalog.entry import Parts
 from clonefs.tables.rows.duck import Duck
+from clonefs.tables.rows.file_style import Style
 from clonefs.tables.rows.row_draft import Partition, RowDraft
-from clonefs.tables.rows.row_style import Style
 
 #: Rows are held until they take this much memory, and local files until they take this much disk.
 BUFFER_BYTES = 128 << 20
