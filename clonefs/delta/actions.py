@@ -81,9 +81,8 @@ class Writer:
         self.indexed = statistics.indexed_columns(layout)
         self._room = statistics.room(self.indexed)
         self._directories: dict[tuple[Parts, SchemaId], dict[str, str | None]] = {}
-        features = ["timestampNtz"] if layout.needs_naive_timestamps else []
         self.header = [
-            _protocol(features),
+            _protocol(layout.features),
             _metadata(table_id, layout.schema_string, layout.partition_columns, layout.description),
         ]
 

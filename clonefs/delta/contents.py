@@ -19,7 +19,7 @@ from clonefs.delta.chain import Step
 from clonefs.delta.log import Commit
 from clonefs.errors import Damaged
 from clonefs.parquet.bounds import ChunkBounds, chunk_bounds
-from clonefs.parquet.footer import TRAILER_SIZE, footer_length
+from clonefs.parquet.footer import cut_footer, read_tail
 from clonefs.tables.engine import Engine
 
 _File = tuple[Parts, Entry]
@@ -85,35 +85,24 @@ class Contents:
                 stored = self._engine.read(partial(objects.load, ids=batch)).values()
                 # On a local disk, threads would only take turns.
                 local = self._engine.has_local_store and not any(one.foreign for one in stored)
-                for one, footer in zip(
-                    stored, (map if local else pool.map)(self._footer, stored), strict=True
-                ):
-                    known[one.id] = described = _described(writer, one, footer)
+                bounds = (map if local else pool.map)(self._bounds, stored)
+                for one, chunks in zip(stored, bounds, strict=True):
+                    assert one.content.schema is not None
+                    in_file = writer.layout.in_files[one.content.schema]
+                    known[one.id] = described = statistics.with_bounds(
+                        one.content.rows, chunks, in_file, writer.indexed
+                    )
                     with self._lock:
                         self._stats[one.id, indexed] = described
         return {path: text for path, entry in chosen if (text := known[entry.object])}
 
-    def _footer(self, stored: StoredObject) -> bytes:
+    def _bounds(self, stored: StoredObject) -> dict[bytes, list[ChunkBounds]]:
         source, size = self._engine.open_object(stored), stored.content.size
         # With no place in a table it still reads, and nothing is fetched ahead.
         source.close()
         try:
-            tail = bytes(source.read(max(0, size - _FOOTER_GUESS), _FOOTER_GUESS))
-            length = footer_length(size, tail) or 0
-            if length + TRAILER_SIZE > len(tail):
-                return bytes(source.read(size - TRAILER_SIZE - length, length))
-        except Damaged:
+            tail = read_tail(size, lambda start, end: source.read(start, end - start), _FOOTER_GUESS)
+            return chunk_bounds(cut_footer(size, tail))
+        except (ValueError, Damaged):
             # One lost file, perhaps long since removed, must not keep readers from the other versions.
-            return b""
-        return tail[-TRAILER_SIZE - length : -TRAILER_SIZE]
-
-
-def _described(writer: Writer, stored: StoredObject, footer: bytes) -> str:
-    chunks: dict[bytes, list[ChunkBounds]]
-    try:
-        chunks = chunk_bounds(footer)
-    except ValueError:
-        chunks = {}
-    assert stored.content.schema is not None
-    in_file = writer.layout.in_files[stored.content.schema]
-    return statistics.with_bounds(stored.content.rows, chunks, in_file, writer.indexed)
+            return {}

@@ -1,7 +1,7 @@
 """A version's columns in Delta's terms, or why Delta has none for them."""
 
 from collections import Counter
-from datetime import UTC, datetime
+from collections.abc import Iterator
 from decimal import Decimal
 
 import pyarrow as pa
@@ -30,7 +30,7 @@ _PRIMITIVES = {
     pa.float64(): "double",
     pa.date32(): "date",
     pa.date64(): "date",
-    pa.null(): "string",
+    pa.null(): "void",
     **dict.fromkeys((pa.string(), pa.large_string(), pa.string_view()), "string"),
     **dict.fromkeys((pa.binary(), pa.large_binary(), pa.binary_view()), "binary"),
 }
@@ -52,7 +52,7 @@ class Layout(Struct, frozen=True, eq=False):
     partition_columns: tuple[str, ...]
     schema_string: str
     description: str | None
-    needs_naive_timestamps: bool
+    features: list[str]
     in_files: dict[SchemaId, pa.Schema]
 
     def says_the_same(self, other: "Layout") -> bool:
@@ -98,8 +98,19 @@ def layout_of(snap: Snapshot, version: Version) -> Layout:
         if not isinstance(types[name], str) or types[name] == "binary":
             raise Inexpressible(f"the partition column {name} is {schema.field(name).type}")
     text = json.encode(_struct(types, metadata.column_comments)).decode()
-    naive = '":"timestamp_ntz"' in json.encode(_struct(types, {})).decode()
-    return Layout(schema, types, partitions, text, metadata.comment, naive, in_files)
+    features = sorted({feature for field in schema for feature in _features(field.type)})
+    return Layout(schema, types, partitions, text, metadata.comment, features, in_files)
+
+
+def _features(type: pa.DataType) -> Iterator[str]:
+    """The table features that a type needs. That for nanoseconds is a proposal, which most readers refuse."""
+    if pa.types.is_timestamp(type := plain(type)):
+        if type.unit == "ns":
+            yield "timestampNanos"
+        if type.unit == "ns" or not type.tz:
+            yield "timestampNtz"
+    for index in range(type.num_fields):
+        yield from _features(type.field(index).type)
 
 
 def plain(type: pa.DataType) -> pa.DataType:
@@ -142,9 +153,7 @@ def _delta_type(type: pa.DataType, column: str) -> DeltaType:
     if pa.types.is_fixed_size_binary(type):
         return "binary"
     if pa.types.is_timestamp(type):
-        if type.unit == "ns":
-            raise Inexpressible(f"the column {column} has nanoseconds, and Delta stops at microseconds")
-        return "timestamp" if type.tz else "timestamp_ntz"
+        return "timestamp" + ("_nanos" if type.unit == "ns" else "") + ("" if type.tz else "_ntz")
     if pa.types.is_decimal(type) and 0 <= type.scale <= type.precision <= _WIDEST_DECIMAL:
         return f"decimal({type.precision},{type.scale})"
     if pa.types.is_struct(type):
@@ -186,14 +195,17 @@ def _partition_text(field: pa.Field, text: str | None) -> str | None:
         raise Inexpressible(f"a partition's {field.name} is the empty string, which Delta reads as NULL")
     if (scalar := columns.typed_value(text, field.type)) is None:
         raise Inexpressible(f"a partition's {field.name} is {text}, which is no {field.type}")
+    if pa.types.is_timestamp(type := scalar.type):
+        # Arrow's text has every digit, where a `datetime` has no nanoseconds.
+        clock: str = scalar.cast(pa.timestamp("ns" if type.unit == "ns" else "us")).cast(pa.string()).as_py()
+        return f"{clock.replace(' ', 'T')}Z" if type.tz else clock
     match value := scalar.as_py():
         case bool():
             return str(value).lower()
-        case datetime() if value.tzinfo:
-            return value.astimezone(UTC).replace(tzinfo=None).isoformat("T", "microseconds") + "Z"
-        case datetime():
-            return value.isoformat(" ", "microseconds")
         case Decimal():
             return format(value, "f")
+        case float():
+            # Java knows `NaN` and `Infinity` only in this spelling.
+            return str(Decimal(str(value)))
         case _:
             return str(value)

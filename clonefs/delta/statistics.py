@@ -3,12 +3,14 @@
 from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
+from typing import TypeVar
 
 import pyarrow as pa
 from msgspec import json
 
 from clonefs.delta.schema import Layout, plain
-from clonefs.parquet.bounds import INT32, INT64, ChunkBounds
+from clonefs.parquet.bounds import ChunkBounds
 
 #: As Delta's own `dataSkippingNumIndexedCols`.
 _MOST_COLUMNS = 32
@@ -17,6 +19,8 @@ _LONGEST_COUNT = 19
 #: Readers parse a JSON number as a double.
 _EXACT_DIGITS = 15
 _EPOCH = datetime(1970, 1, 1)
+#: Before this, a file of Spark's may count in the Julian calendar, which its reader converts and we do not.
+_EARLIEST = datetime(1900, 1, 1)
 _PER_MILLISECOND = {"ms": 1, "us": 1000}
 #: The most bytes that a bound takes in the log. Floats get none: their bounds say nothing of NaN.
 _WIDTHS = {"byte": 4, "short": 6, "integer": 11, "long": 20, "date": 14, "string": _LONGEST_TEXT + 16}
@@ -25,6 +29,7 @@ _DECIMAL_WIDTH = _EXACT_DIGITS + 3
 
 _encode = json.Encoder(decimal_format="number").encode
 Bound = int | str | Decimal
+Ordered = TypeVar("Ordered", int, bytes)
 
 
 def indexed_columns(layout: Layout) -> dict[str, int]:
@@ -43,7 +48,7 @@ def indexed_columns(layout: Layout) -> dict[str, int]:
 
 def room(indexed: dict[str, int]) -> int:
     """The most bytes that bounds add to an action."""
-    frame = _logged_size({"minValues": {}, "maxValues": {}, "nullCount": {}})
+    frame = _logged_size(_statistics({}, {}, {}))
     return frame + sum(
         3 * (_logged_size(name) + 2) + 2 * width + _LONGEST_COUNT for name, width in indexed.items()
     )
@@ -59,19 +64,22 @@ def with_bounds(
     least, greatest, nulls = {}, {}, {}
     for name, width in indexed.items():
         claims = chunks.get(name.encode(), [])
-        if not claims or name not in in_file.names or any((chunk.nulls or 0) < 0 for chunk in claims):
-            continue
         # A reader takes bounds with no count of nulls to mean that there are none.
-        if any(chunk.nulls is None for chunk in claims):
+        if name not in in_file.names or any(chunk.nulls is None or chunk.nulls < 0 for chunk in claims):
             continue
         with suppress(ValueError, OverflowError):
-            low, high = _bounds([c for c in claims if c.nulls != c.values], plain(in_file.field(name).type))
+            low, high = _bounds([c for c in claims if c.nulls != c.values], in_file.field(name).type)
             count = sum(chunk.nulls or 0 for chunk in claims)
             if max(_logged_size(low), _logged_size(high)) <= width and count <= (rows or 0):
                 least[name], greatest[name], nulls[name] = low, high, count
-    return _encode(
-        {"numRecords": rows, "minValues": least, "maxValues": greatest, "nullCount": nulls}
-    ).decode()
+    return _encode({"numRecords": rows, **_statistics(least, greatest, nulls)}).decode()
+
+
+def _statistics(
+    least: dict[str, Bound], greatest: dict[str, Bound], nulls: dict[str, int]
+) -> dict[str, object]:
+    # A reader may answer MIN and MAX from bounds that are tight, and those of text and time are not.
+    return {"minValues": least, "maxValues": greatest, "nullCount": nulls, "tightBounds": False}
 
 
 def _logged_size(value: object) -> int:
@@ -85,30 +93,45 @@ def _bounds(chunks: list[ChunkBounds], type: pa.DataType) -> tuple[Bound, Bound]
     known = [(low, high) for low, high in pairs if low is not None and high is not None]
     if not known or len(known) < len(pairs):
         raise ValueError("a row group has no bounds")
-    if type in (pa.string(), pa.large_string(), pa.string_view()):
-        return _text_bounds(min(low for low, _ in known), max(high for _, high in known))
-    is_integer = chunks[0].physical_type in (INT32, INT64)
-    if not is_integer and not pa.types.is_decimal(type):
-        raise ValueError("the order of INT96 is undefined")
-
-    def number(encoded: bytes) -> int:
-        signed = not pa.types.is_unsigned_integer(type)
-        return int.from_bytes(encoded, "little" if is_integer else "big", signed=signed)
-
-    low, high = min(number(low) for low, _ in known), max(number(high) for _, high in known)
+    if pa.types.is_dictionary(type):
+        # Arrow's writers have had wrong bounds and counts for these: https://github.com/apache/arrow/issues/15042
+        raise ValueError("the column was written from a dictionary")
+    if (type := plain(type)) in (pa.string(), pa.large_string(), pa.string_view()):
+        return _text_bounds(*_span(known))
+    # Several writers have sorted a decimal's bytes wrongly: https://github.com/apache/arrow/issues/42906
+    if {len(bound) for pair in known for bound in pair} != {chunks[0].integer_width}:
+        raise ValueError("the column is not stored as integers")
+    if any(chunk.inexact for chunk in chunks):
+        raise ValueError("Spark would take the bounds for the column's MIN and MAX, tight or not")
+    number = partial(int.from_bytes, byteorder="little", signed=not pa.types.is_unsigned_integer(type))
+    low, high = _span([(number(low), number(high)) for low, high in known])
     if pa.types.is_integer(type):
         return low, high
     if pa.types.is_decimal(type):
         return Decimal(low).scaleb(-type.scale), Decimal(high).scaleb(-type.scale)
     if pa.types.is_date32(type):
-        return (_EPOCH + timedelta(low)).date().isoformat(), (_EPOCH + timedelta(high)).date().isoformat()
+        return _after_epoch(timedelta(low)).date().isoformat(), _after_epoch(
+            timedelta(high)
+        ).date().isoformat()
     if pa.types.is_timestamp(type) and (step := _PER_MILLISECOND.get(type.unit)):
         return _instant(low // step, type), _instant(-(-high // step), type)
     raise ValueError(f"{type} has no bounds")
 
 
+def _span(pairs: list[tuple[Ordered, Ordered]]) -> tuple[Ordered, Ordered]:
+    if any(low > high for low, high in pairs):
+        raise ValueError("the writer sorted in another order")
+    return min(low for low, _ in pairs), max(high for _, high in pairs)
+
+
+def _after_epoch(time: timedelta) -> datetime:
+    if _EPOCH + time < _EARLIEST:
+        raise ValueError("the calendar is unknown")
+    return _EPOCH + time
+
+
 def _instant(milliseconds: int, type: pa.DataType) -> str:
-    text = (_EPOCH + timedelta(milliseconds=milliseconds)).isoformat(timespec="milliseconds")
+    text = _after_epoch(timedelta(milliseconds=milliseconds)).isoformat(timespec="milliseconds")
     return f"{text}Z" if type.tz else text
 
 

@@ -1,6 +1,5 @@
 """What a footer says: rows, schema, where each column chunk lies."""
 
-from clonefs.parquet.footer import read_metadata
 from clonefs.parquet.schema import load_schema
 
-__all__ = ["load_schema", "read_metadata"]
+__all__ = ["load_schema"]

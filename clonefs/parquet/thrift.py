@@ -5,11 +5,12 @@ metadata is encrypted or inconsistent. Field numbers are those of `parquet.thrif
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
-_TRUE, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, BINARY, LIST, _SET, _MAP, STRUCT, _UUID = range(1, 14)
-_WIDTHS = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8, _UUID: 16}
+_TRUE, FALSE, _BYTE, _I16, I32, I64, _DOUBLE, BINARY, LIST, _SET, _MAP, STRUCT, _UUID = range(1, 14)
+_WIDTHS = {_TRUE: 1, FALSE: 1, _BYTE: 1, _DOUBLE: 8, _UUID: 16}
 
 # pyarrow recurses once for each level of a schema, on the C stack.
 _DEEPEST_SCHEMA = 200
@@ -31,17 +32,24 @@ def outline(footer: bytes) -> Outline:
     columns: list[bytes] = []
     starts: list[int] = []
     lengths: list[int] = []
-    try:
+    with well_formed():
         for field in cursor.fields():
             if field == (2, LIST):
                 columns = _leaf_paths(cursor)
             elif field == (4, LIST):
                 rows += sum(_row_group(cursor, starts, lengths) for _ in cursor.structs())
-    except (IndexError, KeyError, RecursionError) as error:
-        raise ValueError("the footer is not well-formed Thrift") from error
     if rows >= 1 << 63:
         raise ValueError("the footer claims an impossible number of rows")
     return Outline(rows, columns, starts, lengths)
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """A `Cursor` checks nothing that indexing checks for it. This makes each such failure a `ValueError`."""
+    try:
+        yield
+    except (IndexError, KeyError, RecursionError) as error:
+        raise ValueError("the footer is not well-formed Thrift") from error
 
 
 class Cursor:
@@ -57,15 +65,19 @@ class Cursor:
             number = number + (header >> 4) if header >> 4 else self.integer()
             kind, before = header & 15, self.at
             yield number, kind
-            if self.at == before and kind > _FALSE:
+            if self.at == before and kind > FALSE:
                 self.at = _skip(self.data, before, kind)
         self.at += 1
 
-    def structs(self) -> range:
+    def elements(self, wanted: int) -> range:
+        """A number for each element of a list. The caller reads them all."""
         count, kind, self.at = _list_header(self.data, self.at)
-        if count and kind != STRUCT:
+        if count and kind != wanted:
             raise ValueError("the footer has a list of the wrong type")
         return range(count)
+
+    def structs(self) -> range:
+        return self.elements(STRUCT)
 
     def integer(self) -> int:
         zigzag, self.at = _varint(self.data, self.at)
@@ -150,7 +162,7 @@ def _chunk_range(data: bytes, at: int) -> tuple[int, int, int]:
             while data[at] > 127:
                 at += 1
             at += 1
-        elif kind > _FALSE:
+        elif kind > FALSE:
             at = _skip(data, at, kind)
     # Writers put 0 for a page that is not there.
     start = dictionary if dictionary and (dictionary < first_page or not first_page) else first_page
@@ -168,7 +180,7 @@ def _skip(data: bytes, at: int, kind: int) -> int:
                 at += 1
             elif kind == BINARY and data[at] < 128:
                 at += 1 + data[at]
-            elif kind > _FALSE:
+            elif kind > FALSE:
                 at = _skip(data, at, kind)
         return at + 1
     if kind in (LIST, _SET):

@@ -5,7 +5,18 @@ from pathlib import Path
 import deltalake
 import pyarrow as pa
 import pytest
-from delta_views import READERS, TABLE, commit, in_order, parquet_of, rows_of, written_out
+from delta_views import (
+    READERS,
+    TABLE,
+    commit,
+    in_order,
+    parquet_of,
+    rows_of,
+    with_datafusion,
+    with_deltalake,
+    with_polars,
+    written_out,
+)
 from lakes import parquet
 
 NOON = datetime(2026, 3, 1, 12, 0, 0, 123000)
@@ -75,6 +86,7 @@ SAME_ROWS = {
             z=[NOON.replace(tzinfo=UTC)],
         )
     },
+    "infinite partitions": {f"f={f}/a": parquet(id=[1], f=[f]) for f in (float("-inf"), 1e300, 1e-7)},
     "files outside the partitions": {"a": parquet(id=[1]), "k=1/b": parquet(id=[2])},
 }
 
@@ -86,6 +98,30 @@ def test_engines_read_the_tables_own_rows(lake, case):
     for read in READERS:
         rows = read(path)
         assert len(rows) == len(wanted) and all(row in rows for row in wanted), (read, rows)
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_nanoseconds_are_read_whole_or_refused_and_never_cut(lake, zone):
+    at = pa.array([1_700_000_000_123_456_789], pa.timestamp("ns", zone))
+    commit(lake, {"p=2023-11-14 22%3A13%3A20.123456789/a": parquet(c=at, p=at)})
+    path = written_out(lake)
+    assert with_datafusion(path) == [{"c": at[0].as_py(), "p": at[0].as_py()}]
+    for read in (with_deltalake, with_polars):
+        with pytest.raises(Exception, match="timestampNanos"):
+            read(path)
+
+
+@pytest.mark.parametrize(
+    ("values", "features"),
+    [
+        (pa.array([[NOON]]), ["timestampNtz"]),
+        (pa.array([[("k", NOON)]], pa.map_(pa.string(), pa.timestamp("us"))), ["timestampNtz"]),
+        (pa.array([{"timestamp_ntz": 1}]), None),
+    ],
+)
+def test_the_protocol_asks_for_a_feature_only_if_a_type_needs_it(lake, values, features):
+    commit(lake, {"a": parquet(c=values)})
+    assert deltalake.DeltaTable(written_out(lake)).protocol().reader_features == features
 
 
 def test_a_change_of_partitions_or_types_logs_every_file_anew(lake):
@@ -108,7 +144,6 @@ def test_comments_and_messages_reach_the_log(lake):
 
 
 INEXPRESSIBLE = {
-    "c has nanoseconds": {"b": one_column([1], pa.timestamp("ns"))},
     "c is time64": {"b": one_column([time(12)])},
     "c is uint64": {"b": one_column([2**63], pa.uint64())},
     "c.x is duration": {"b": one_column([{"x": 1}], pa.struct({"x": pa.duration("s")}))},

@@ -59,21 +59,25 @@ def test_bounds_hold_every_value_of_every_row_group(lake):
             "escapes": ["\x01" * 30] * 4,
             "money": pa.array(map(Decimal, ["-0.05", "1", "2", "99.99"]), pa.decimal128(9, 2)),
             "wide": pa.array([Decimal(10**30)] * 4, pa.decimal128(38, 0)),
-            "day": [date(1, 1, 1), date(9999, 12, 31), None, None],
+            "day": [date(1900, 1, 1), date(9999, 12, 31), None, None],
             "at": [AT, datetime(1969, 12, 31, 23, 59, 59, 999999), None, None],
             "real": [1.0, math.nan, 2.0, 3.0],
             "nothing": pa.array([None] * 4, pa.int64()),
         }
     )
-    commit(lake, {"a": parquet_of(table, row_group_size=2), "b": parquet_of(table, write_statistics=False)})
-    assert logged(lake)["b"] == {"numRecords": 4, "minValues": {}, "maxValues": {}, "nullCount": {}}
-    stats = logged(lake)["a"]
-    assert {name: tuple(stats[part][name] for part in list(stats)[1:]) for name in stats["minValues"]} == {
+    files = {
+        "a": parquet_of(table, row_group_size=2, store_decimal_as_integer=True),
+        "b": parquet_of(table, write_statistics=False),
+    }
+    commit(lake, files)
+    stats, without = logged(lake).values()
+    assert (without["numRecords"], without["minValues"], stats["tightBounds"]) == (4, {}, False)
+    assert {name: tuple(stats[part][name] for part in list(stats)[1:4]) for name in stats["minValues"]} == {
         "signed": (-5, 2**62, 2),
         "unsigned": (1, 2**32 - 1, 0),
         "text": ("a" * 32, "é" * 15 + "ê", 1),
         "money": (Decimal("-0.05"), Decimal("99.99"), 0),
-        "day": ("0001-01-01", "9999-12-31", 2),
+        "day": ("1900-01-01", "9999-12-31", 2),
         "at": ("1969-12-31T23:59:59.999", "2026-03-01T12:00:00.124", 2),
     }
     scan = pl.scan_delta(written_out(lake))
@@ -84,6 +88,36 @@ def test_bounds_hold_every_value_of_every_row_group(lake):
         pl.col("text").is_null(),
     ):
         assert scan.filter(condition).collect().height == 2
+
+
+def with_footer_changed(old, new, values=(3, 9)):
+    data = parquet_of(pa.table({"c": pa.array(values, pa.int32())}), store_schema=False)
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    footer = data[start:-8]
+    assert footer.count(old) == 1
+    footer = footer.replace(old, new)
+    return data[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+
+
+ORDERS = b"\x19\x1c\x1c\0\0"
+GREATEST, LEAST_AND_EXACT = b"\x28\x04\x09\0\0\0", b"\x18\x04\x03\0\0\0\x11\x11"
+DOUBTFUL = {
+    "no order": lambda: with_footer_changed(ORDERS, b""),
+    "an unknown order": lambda: with_footer_changed(ORDERS, b"\x19\x1c\x9c\0\0"),
+    "the least above the greatest": lambda: with_footer_changed(GREATEST, b"\x28\x04\x02\0\0\0"),
+    "a bound of the wrong size": lambda: with_footer_changed(GREATEST, b"\x28\x01\x05"),
+    "inexact": lambda: with_footer_changed(LEAST_AND_EXACT, b"\x18\x04\0\0\0\0\x11\x12"),
+    "a dictionary": lambda: parquet(c=pa.array(["a", "z"]).dictionary_encode()),
+    "a decimal as bytes": lambda: parquet(c=pa.array([Decimal("1.5")], pa.decimal128(9, 1))),
+    "a date that may be Julian": lambda: parquet(c=[date(1000, 1, 6)]),
+    "a time that may be Julian": lambda: parquet(c=[datetime(1899, 12, 31)]),
+}
+
+
+@pytest.mark.parametrize("case", DOUBTFUL)
+def test_a_bound_that_might_be_wrong_is_left_out(lake, case):
+    commit(lake, {"doubtful": DOUBTFUL[case](), "sound": parquet(id=[1])})
+    assert [stats["minValues"] for stats in logged(lake).values()] == [{}, {"id": 1}]
 
 
 def test_only_the_largest_files_of_a_huge_commit_cost_a_read(lake, monkeypatch):

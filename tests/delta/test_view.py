@@ -192,9 +192,9 @@ def test_a_reader_of_a_long_history_starts_from_a_recent_checkpoint(lake):
 def test_a_new_version_costs_what_it_changed_and_a_listing_reads_no_file(lake, monkeypatch):
     commit(lake, {f"p={n // 20}/{n}.parquet": parquet(id=[n]) for n in range(400)})
     measured, footers = [], []
-    add, footer = actions.Writer.add, contents.Contents._footer
+    add, footer = actions.Writer.add, contents.Contents._bounds
     monkeypatch.setattr(actions.Writer, "add", lambda *args: measured.append(1) or add(*args))
-    monkeypatch.setattr(contents.Contents, "_footer", lambda *args: footers.append(1) or footer(*args))
+    monkeypatch.setattr(contents.Contents, "_bounds", lambda *args: footers.append(1) or footer(*args))
     view = view_of(lake)
     view.listing(("_delta_log",))
     assert (len(measured), footers) == (400, [])

@@ -6,8 +6,6 @@ import pyarrow.parquet as pq
 import pyarrow.parquet.encryption as encryption
 import pytest
 
-from clonefs.errors import InvalidInput
-from clonefs.parquet import read_metadata
 from clonefs.parquet.footer import summarize
 from clonefs.parquet.layout import Layout, load_layout
 
@@ -37,7 +35,7 @@ def with_footer(footer):
 @pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "write_page_index": True}])
 def test_the_layout_is_where_pyarrow_finds_the_chunks(options):
     data = parquet(row_group_size=16, **options)
-    metadata = read_metadata(len(data), lambda start, end: data[start:end])
+    metadata = pq.read_metadata(io.BytesIO(data))
     chunks = [metadata.row_group(group).column(i) for group in range(19) for i in range(4)]
     starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
     layout = load_layout(summary_of(data).layout)
@@ -67,6 +65,15 @@ def test_rows_come_from_the_row_groups():
     lying = data.replace(total, b"\x16\xda\x04\x19")
     assert pq.read_metadata(io.BytesIO(lying)).num_rows == 301
     assert summary_of(lying).rows == 300
+
+
+def test_a_summary_of_other_files_has_no_rows_of_its_own():
+    metadata = pq.read_metadata(io.BytesIO(parquet()))
+    metadata.set_file_path("part-0.parquet")
+    metadata.write_metadata_file(summary := io.BytesIO())
+    assert pq.read_metadata(summary).num_rows == 300
+    assert summary_of(summary.getvalue()) is None
+    assert summary_of(parquet(TABLE.slice(0, 0))).rows == 0
 
 
 class PlainKeys(encryption.KmsClient):
@@ -110,7 +117,4 @@ def test_no_corruption_of_a_footer_raises():
     ids=["nested structs", "endless list", "endless integer", "nested schema"],
 )
 def test_a_hostile_footer_is_unparsable(footer):
-    data = with_footer(footer)
-    assert summary_of(data) is None
-    with pytest.raises(InvalidInput, match="footer cannot be read"):
-        read_metadata(len(data), lambda start, end: data[start:end])
+    assert summary_of(with_footer(footer)) is None
