@@ -78,12 +78,7 @@ class Host:
 
     def kill(self) -> None:
         self.daemon.kill()
-        try:
-            self.daemon.wait(3)
-        except subprocess.TimeoutExpired:
-            # Killed while it invalidated a name, it stays inside the kernel until its mount is cleared.
-            subprocess.run([sys.executable, "-m", "clonefs", "umount", self.point])
-            self.daemon.wait(60)
+        self.daemon.wait(60)
         subprocess.run(["fusermount3", "-uzq", self.point])
 
     def end(self) -> None:

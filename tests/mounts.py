@@ -4,7 +4,7 @@ import itertools
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -34,6 +34,11 @@ class Mounted:
             signal.pidfd_send_signal(self._daemon, signal.SIGKILL)
         eventually(lambda: not self.is_alive)
 
+    def kill_children(self):
+        """The watchdog and fusermount3, which would clear the mount of a dead daemon by themselves."""
+        for child in Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split():
+            os.kill(int(child), signal.SIGKILL)
+
     def umount(self, status=0):
         return command(None, "umount", self.path, status=status)
 
@@ -59,8 +64,9 @@ def mount_volume(make_volume, tmp_path):
         return made[-1]
 
     yield mount
-    for mounted in made:
-        mounted.end()
+    with ExitStack() as endings:
+        for mounted in reversed(made):
+            endings.callback(mounted.end)
     for mounted in made:
         if any(mount.point == mounted.path for mount in mounts.mounted()):
             subprocess.run(["fusermount3", "-uzq", mounted.path])

@@ -11,7 +11,7 @@ import pyfuse3
 import trio
 
 from clonefs.errors import Refused
-from clonefs_mount import shim
+from clonefs_mount import shim, watchdog
 
 _MAX_BACKGROUND = 128
 _MAX_TASKS = 1024
@@ -20,6 +20,7 @@ _MAX_COPY = 0xFFFFF000
 
 # Lookups in it fall through to the libfuse that it links.
 _libfuse = ctypes.CDLL(pyfuse3.__file__)
+_libfuse.fuse_session_fd.argtypes = [ctypes.c_void_p]
 _libfuse.fuse_reply_write.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libfuse.fuse_reply_err.argtypes = [ctypes.c_void_p, ctypes.c_int]
 _OnCopy = ctypes.CFUNCTYPE(
@@ -38,9 +39,12 @@ class Session:
         ctypes.c_void_p.in_dll(shim, "shim_on_copy").value = ctypes.cast(self._on_copy, ctypes.c_void_p).value
         ctypes.c_uint.in_dll(shim, "shim_max_background").value = _MAX_BACKGROUND
         _mount(handlers, point, options)
-        if not ctypes.c_int.in_dll(shim, "shim_active").value:
-            self.close()
+        if not (session := ctypes.c_void_p.in_dll(shim, "shim_session").value):
+            pyfuse3.close()
             raise Refused("clonefs and pyfuse3 were built with different libfuse headers. Reinstall both.")
+        device = _libfuse.fuse_session_fd(session)
+        os.set_blocking(device, False)
+        self._watchdog = watchdog.start(device, str(point))
 
     async def serve(self) -> None:
         """Answer requests until the mount is gone, or until `stop`."""
@@ -51,6 +55,7 @@ class Session:
         pyfuse3.terminate()
 
     def close(self) -> None:
+        self._watchdog.communicate()
         pyfuse3.close()
 
     async def _answer_copy(

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from lakes import (
@@ -18,6 +19,7 @@ from lakes import (
     write_files,
 )
 
+from clonefs.catalog import leases
 from clonefs.tables import mounts
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it makes mounts of its own")
@@ -68,10 +70,7 @@ def test_a_busy_mount_point_is_refused(lake, mnt, tmp_path):
 @pytest.mark.parametrize("then", ["mount", "umount"])
 def test_a_stale_mount_is_cleared(lake, mount_volume, then):
     dead = mount_volume(lake)
-    # fusermount3 waits beside the daemon, and would clear the mount by itself.
-    for thread in os.listdir(f"/proc/{dead.pid}/task"):
-        for watcher in shell(f"cat /proc/{dead.pid}/task/{thread}/children || true").split():
-            os.kill(int(watcher), signal.SIGKILL)
+    dead.kill_children()
     dead.kill()
     with pytest.raises(OSError, match=r"not connected|abort"):
         os.statvfs(dead.path)
@@ -129,3 +128,14 @@ def test_a_full_cache_disk_only_makes_reads_slower(small_disk, s3_lake, mount_vo
     files = {"f": os.urandom(9_000_000)}
     import_files(s3_lake, "db.s.t", files)
     assert files_under(mount_volume(s3_lake, "--cache-dir", small_disk).path / "db/s/t") == files
+
+
+def test_a_caller_that_is_killed_while_it_asks_does_not_stop_the_daemon(lake, mnt):
+    [control] = [lease.holder.control for lease in lake.engine.read(leases.everyone) if lease.holder.control]
+    for _ in range(80):
+        loop = 'echo; while :; do [ -e "$0" ]; done'
+        with subprocess.Popen(["sh", "-c", loop, mnt / "absent"], stdout=subprocess.PIPE) as caller:
+            caller.stdout.readline()
+            time.sleep(0.003)
+            caller.kill()
+        assert mounts.ask(control, "status") is not None

@@ -4,14 +4,19 @@ import errno
 import math
 import os
 import random
+import re
 import signal
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 from faulty_proxy import Fault
 from lakes import eventually, import_files
 from local_servers import ACCESS_KEY, SECRET_KEY
+
+from clonefs.tables import mounts
 
 TABLE = "db.s.t"
 
@@ -159,3 +164,41 @@ def test_each_server_takes_a_mount_from_first_write_to_collection(make_volume, m
     mount.umount()
     lake.drop("db.s.clone")
     assert lake.gc().bytes_freed == len(large)
+
+
+def stuck_threads(pid):
+    """Those that stay in an uninterruptible sleep for longer than a disk takes."""
+
+    def asleep():
+        return {path for path in Path(f"/proc/{pid}/task").glob("*/stat") if ") D " in path.read_text()}
+
+    before = asleep()
+    time.sleep(0.3)
+    return before & asleep()
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="it aborts the connection")
+
+
+@pytest.mark.parametrize("freed_by", ["its watchdog", pytest.param("umount", marks=needs_root)])
+def test_a_daemon_killed_inside_the_kernel_hangs_nobody(lake, faulty_minio, mount_volume, freed_by):
+    import_files(lake, TABLE, {"file": data(1)})
+    doomed, other = mount_volume(lake), mount_volume(lake)
+    faulty_minio.inject(Fault.HANG, math.inf, "PUT", "/data/")
+    # The rename holds the directory's lock while it waits for the upload, and the invalidation needs that.
+    script = "import os; f = open('a', 'wb', 0); f.write(b'PAR1'); os.close(os.dup(3)); os.rename('a', 'b')"
+    user = subprocess.Popen(
+        [sys.executable, "-c", script], cwd=doomed.path / "db/s/t", stderr=subprocess.PIPE
+    )
+    eventually(lambda: faulty_minio.faults_met)
+    (other.path / "db/s/t/directory").mkdir()
+    eventually(lambda: stuck_threads(doomed.pid))
+    if freed_by == "umount":
+        doomed.kill_children()
+    doomed.kill()
+    if freed_by == "umount":
+        with pytest.raises(subprocess.TimeoutExpired):
+            user.wait(1)
+        doomed.umount()
+    assert re.search(b"not connected|abort", user.communicate(timeout=20)[1])
+    eventually(lambda: not any(mount.point == doomed.path for mount in mounts.mounted()))
