@@ -20,7 +20,7 @@ from clonefs.catalog.entry import Entry, Parts
 from clonefs.errors import AlreadyExists, InvalidInput, NotFound
 from clonefs.filesystem.browsing import Browser, in_delta_view, require_file
 from clonefs.filesystem.files import MemoryFile, ReadFile, WriteFile, as_os_errors
-from clonefs.tables import config, paths, reading, unmounted
+from clonefs.tables import config, paths, unmounted
 from clonefs.tables.rows.object_file import scans
 from clonefs.tables.shared_engine import shared_engine
 from clonefs.volume import StrPath, Volume
@@ -65,7 +65,7 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             else:
                 directory = config.default_directory() if volume is None else Path(volume).expanduser()
                 engine = shared_engine(directory.resolve())
-            reading.catch_up(engine)
+            engine.catch_up()
         self._browser = Browser(engine)
         self._writer = unmounted.writer_of(engine)
         self.directory = engine.directory

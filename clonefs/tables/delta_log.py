@@ -1,9 +1,13 @@
 """Delta tables that users keep as files: whether a copy of one would reach back into the original."""
 
 import io
+import json
+import posixpath
 import re
-
-from msgspec import DecodeError, Struct, json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
 
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import Refused
@@ -13,21 +17,7 @@ from clonefs.tables.names import Name
 
 # A URI with a scheme, a path from the root, or one that climbs out of the table.
 _OUTSIDE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/|/|\.\./")
-
-
-class _DeletionVector(Struct, rename="camel"):
-    storage_type: str
-    path_or_inline_dv: str
-
-
-class _File(Struct, rename="camel"):
-    path: str
-    deletion_vector: _DeletionVector | None = None
-
-
-class _Action(Struct):
-    add: _File | None = None
-    remove: _File | None = None
+_ACTIONS_WITH_PATHS = ("add", "remove", "cdc", "sidecar")
 
 
 def require_self_contained(engine: Engine, name: Name) -> None:
@@ -56,30 +46,34 @@ def _outside(engine: Engine, file_name: str, stored: StoredObject) -> str | None
     if not file_name.endswith((".json", ".parquet")):
         return None
     body = bytes(engine.open_object(stored).read(0, stored.content.size))
-    for action in _checkpoint_actions(body) if file_name.endswith(".parquet") else _commit_actions(body):
-        for file in filter(None, (action.add, action.remove)):
-            if _OUTSIDE.match(file.path):
-                return file.path
-            if file.deletion_vector and file.deletion_vector.storage_type == "p":
-                return file.deletion_vector.path_or_inline_dv
-    return None
+    actions = _checkpoint_actions(body) if stored.content.schema else _commit_actions(body)
+    paths = (path for action in actions for path in _paths(action))
+    return next((path for path in paths if _OUTSIDE.match(posixpath.normpath(unquote(path)))), None)
 
 
-def _commit_actions(body: bytes) -> list[_Action]:
-    try:
-        return json.Decoder(_Action).decode_lines(body)
-    except DecodeError:
-        # No engine can read it either.
-        return []
+def _paths(action: Any) -> Iterator[str]:
+    for kind in _ACTIONS_WITH_PATHS if isinstance(action, dict) else ():
+        match file := action.get(kind):
+            case {"path": str(path)}:
+                yield path
+        match file:
+            case {"deletionVector": {"storageType": "p", "pathOrInlineDv": str(path)}}:
+                yield path
 
 
-def _checkpoint_actions(body: bytes) -> list[_Action]:
-    import msgspec
+def _commit_actions(body: bytes) -> Iterator[Any]:
+    # Not msgspec, which refuses what engines accept, such as a bound that is cut inside a surrogate pair.
+    for line in body.splitlines():
+        with suppress(ValueError, RecursionError):
+            yield json.loads(line.decode(errors="replace").removeprefix("\ufeff"))
+
+
+def _checkpoint_actions(body: bytes) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    wanted = [f"{action}.{field}" for action in ("add", "remove") for field in ("path", "deletionVector")]
-    try:
-        return msgspec.convert(pq.ParquetFile(io.BytesIO(body)).read(wanted).to_pylist(), list[_Action])
-    except (pa.ArrowException, DecodeError):
-        return []
+    wanted = [f"{kind}.{field}" for kind in _ACTIONS_WITH_PATHS for field in ("path", "deletionVector")]
+    # What Arrow cannot read, no engine will follow.
+    with suppress(pa.ArrowException, OSError):
+        for batch in pq.ParquetFile(io.BytesIO(body)).iter_batches(columns=wanted):
+            yield from batch.to_pylist()

@@ -22,7 +22,7 @@ from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, Superseded
 from clonefs.files.staging import StagedFile
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import KEPT, Workspace
-from clonefs.tables import copying, delta_log, history, names, namespace, operations, paths, reading
+from clonefs.tables import cp, delta_log, history, names, namespace, operations, paths, reading
 from clonefs.tables.engine import Engine
 from clonefs.tables.operations import Location
 
@@ -78,12 +78,12 @@ class Writer:
         """As `clonefs cp -r`, but missing parents are made. With `into`, the copy goes inside `target`."""
         paths.require_changeable(target)
         if 0 < len(source) <= TABLE_DEPTH:
-            delta_log.require_self_contained(self._engine, names.parse(".".join(source), self._engine.now()))
+            delta_log.require_self_contained(self._engine, names.of_path(source, self._engine.now()))
 
         def work(txn: Transaction) -> None:
             paths.make_directories(txn, target if into else target[:-1])
-            copier = copying.Copier(txn, recursive=True, archive=False)
-            operands = [copying.Operand(parts, "/".join(parts)) for parts in (source, target)]
+            copier = cp.Copier(txn, recursive=True, archive=False)
+            operands = [cp.Operand(parts, "/".join(parts)) for parts in (source, target)]
             copier.copy(operands[:1], operands[1], into=into)
 
         self.change(work)
