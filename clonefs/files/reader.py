@@ -137,10 +137,6 @@ class OpenObject:
                 self._reader._prefetcher.note(self._place, self._source.obj, offset, end)
         return answer
 
-    def close(self) -> None:
-        """Let go of the place in the table. Reads under way still finish."""
-        self._place = None
-
 
 def _awaited(answer: Answer) -> bytes | memoryview:
     return answer.result() if isinstance(answer, Future) else answer

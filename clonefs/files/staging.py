@@ -5,13 +5,15 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import TooLarge
+from clonefs.files import workspace
 from clonefs.files.content import looks_unfinished
 
-#: The most that one S3 object holds.
-MAX_FILE_BYTES = 5 * 10**12
+#: A file's checksums are one value in the catalog, 244 MB for each TB, and neither database takes over 1 GB.
+MAX_FILE_BYTES = 3 * 10**12
 
 
 class StagedFile:
@@ -77,6 +79,12 @@ class StagedFile:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
+
+    def keep(self, meant_for: str) -> Path:
+        """Move the bytes to where nothing will clean them up, under a name that ends as their path does."""
+        self.rest()
+        name = f"{secrets.token_hex(4)}-{quote(meant_for, safe='=')[-200:]}"
+        return workspace.keep(self.path, name)
 
     def keep_as(self, destination: Path) -> None:
         """Put the bytes, durably, where nothing will clean them up."""

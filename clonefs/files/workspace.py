@@ -7,6 +7,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from clonefs.store.directory import _sync_folder as sync_path
+
 #: Bytes that could not be stored wait here for their owner, and are never cleared.
 KEPT = "kept"
 _PREFIX = "work-"
@@ -15,6 +17,8 @@ _PREFIX = "work-"
 class Workspace:
     def __init__(self, staging: Path) -> None:
         staging.mkdir(mode=0o700, exist_ok=True)
+        # Now, as it is most needed once the disk is full.
+        (staging / KEPT).mkdir(mode=0o700, exist_ok=True)
         # The lock on the whole area keeps `sweep` from seeing a directory before it is locked.
         area = _locked(staging, fcntl.LOCK_SH)
         try:
@@ -48,6 +52,16 @@ def sweep(staging: Path) -> None:
             os.close(area)
         for directory in abandoned:
             shutil.rmtree(directory, ignore_errors=True)
+
+
+def keep(file: Path, name: str) -> Path:
+    """Move a file out of its workspace, for its owner to fetch."""
+    kept = file.rename(file.parent.parent / KEPT / name)
+    # On a failing disk, bytes that may not be durable are still better than none.
+    with suppress(OSError):
+        for path in (kept, kept.parent):
+            sync_path(path)
+    return kept
 
 
 def kept_files(staging: Path) -> list[Path]:

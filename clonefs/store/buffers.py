@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from clonefs.forks import reset_in_child
+
 UPLOAD_BUFFER_BYTES = 128 << 20
 SERVER_COPY_BYTES = 2 << 30
 UNCOUNTED_BYTES = 256 << 10
@@ -11,7 +13,12 @@ UNCOUNTED_BYTES = 256 << 10
 
 class Buffers:
     def __init__(self, total: int) -> None:
-        self._total = self._free = total
+        self._total = total
+        self._start()
+        reset_in_child(self, Buffers._start)
+
+    def _start(self) -> None:
+        self._free = self._total
         self._freed = threading.Condition()
         # Only the head of the queue waits for room, so small uploads cannot starve a large one.
         self._queue = threading.Lock()

@@ -45,6 +45,9 @@ class Store(Protocol):
     def create(self, key: str, data: bytes) -> None:
         """As `put`, but raise `KeyTaken` if the key exists, even through our own lost reply."""
 
+    def empty(self, keys: Sequence[str]) -> None:
+        """Leave each key with no bytes, durably. One that is missing is made."""
+
     def copy(
         self, source: "Store", source_key: str, key: str, size: int, revision: Revision | None = None
     ) -> None:

@@ -1,6 +1,7 @@
 """A store under a prefix of an S3 bucket."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from clonefs.store.directory import DirectoryStore
 from clonefs.store.interface import Listed, Revision, Store
-from clonefs.store.s3_access import Access
+from clonefs.store.s3_access import CONNECTIONS, Access
 from clonefs.store.s3_fast import FastPath
 from clonefs.store.s3_parts import SINGLE_PUT_BYTES, ReadRange
 
@@ -50,6 +51,10 @@ class S3Store:
     def create(self, key: str, data: bytes) -> None:
         if not self._fast.create(self._prefix + key, data):
             self._bucket.create(self._prefix + key, data)
+
+    def empty(self, keys: Sequence[str]) -> None:
+        with ThreadPoolExecutor(CONNECTIONS, "s3-empty") as pool:
+            list(pool.map(partial(self.put, source=b""), keys))
 
     def copy(
         self, source: Store, source_key: str, key: str, size: int, revision: Revision | None = None

@@ -23,12 +23,11 @@ from clonefs.store import s3_access
 from clonefs.store.buffers import UNCOUNTED_BYTES, upload_buffers
 from clonefs.store.interface import Revision
 from clonefs.store.s3_access import Access, Route
-from clonefs.store.s3_parts import MAX_PARTS, MIN_PART_BYTES, SINGLE_PUT_BYTES, cut_into_parts
+from clonefs.store.s3_parts import MAX_PARTS, MIN_PART_BYTES, PARTS_AT_ONCE, SINGLE_PUT_BYTES, cut_into_parts
 
 if TYPE_CHECKING:
     from obstore import GetOptions
 
-PARTS_AT_ONCE = 8
 SLOW_LINK_SECONDS = 300
 
 

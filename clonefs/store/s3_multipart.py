@@ -11,13 +11,12 @@ from botocore.exceptions import ClientError
 
 from clonefs.errors import StoreError
 from clonefs.store.buffers import server_copies, upload_buffers
-from clonefs.store.s3_parts import BLOCK_BYTES, PartReader, ReadRange, cut_into_parts
+from clonefs.store.s3_parts import BLOCK_BYTES, PARTS_AT_ONCE, PartReader, ReadRange, cut_into_parts
 from clonefs.store.s3_requests import Requests, code_of
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-PARTS_AT_ONCE = 8
 COPY_PART_BYTES = 128 << 20
 MARK = "clonefs-upload"
 

@@ -4,11 +4,11 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from clonefs.errors import ClonefsError, TooLarge
+from clonefs.errors import ClonefsError
 
-MAX_OBJECT_BYTES = 5 << 40
 MAX_PARTS = 10_000
 MIN_PART_BYTES = 5 << 20
+PARTS_AT_ONCE = 8
 # Below this, the two extra round trips of a multipart upload cost more than its connections gain.
 SINGLE_PUT_BYTES = 10 << 20
 BLOCK_BYTES = 8 << 20
@@ -17,8 +17,6 @@ ReadRange = Callable[[int, int], bytes | memoryview]
 
 
 def cut_into_parts(size: int, preferred: int) -> list[range]:
-    if size > MAX_OBJECT_BYTES:
-        raise TooLarge(f"A file of {size} bytes is over the limit of 5 TiB for one object. Split it.")
     step = max(preferred, -(-size // MAX_PARTS))
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 

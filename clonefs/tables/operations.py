@@ -144,7 +144,7 @@ def resolve(snap: Snapshot, parts: Parts) -> tuple[Location, Found | None]:
         if (found := lookup(snap, location, name)) is None or found.item is None:
             if depth < len(parts):
                 # This names the part that is missing, and why.
-                wanted = names.parse(".".join(parts[:depth]), snap.now)
+                wanted = names.of_path(parts[:depth], snap.now)
                 history.resolve(snap, namespace.find(snap, wanted.parts), wanted.when)
                 raise NotFound(f"there is no {'/'.join(parts[:depth])}.")
             return location, None

@@ -180,7 +180,8 @@ class Files:
 
     async def share(self, source: Inode, start: int, target: Inode, offset: int, size: int) -> int:
         """`copy_file_range` by reference. `EOPNOTSUPP` makes the kernel copy the bytes."""
-        stored = await self.whole_object(source, storing=False)
+        await self.wait_until_stored(source)
+        stored = await self._object_of(source)
         if source.file and (source.file.new_bytes or source.file.failed):
             raise FUSEError(errno.EOPNOTSUPP)
         if start >= source.entry.size:
@@ -192,9 +193,7 @@ class Files:
                     return end - start
         raise FUSEError(errno.EOPNOTSUPP)
 
-    async def whole_object(self, inode: Inode, *, storing: bool) -> StoredObject | None:
-        """The object that holds what has been closed of a file or, with `storing`, all that was written."""
-        await self.wait_until_stored(inode, even_if_open=storing)
+    async def _object_of(self, inode: Inode) -> StoredObject | None:
         return await self._reads.stored(inode.entry.object) if inode.entry.object else None
 
     @asynccontextmanager
@@ -205,8 +204,7 @@ class Files:
             if file.failed:
                 raise FUSEError(file.failed)
             if file.staged is None:
-                origin = await self._reads.stored(inode.entry.object) if inode.entry.object else None
-                file.staged = StagedFile(self._staging, origin)
+                file.staged = StagedFile(self._staging, await self._object_of(inode))
             if local:
                 await self._storer.fetch(file)
             yield file.staged
@@ -284,7 +282,9 @@ class Files:
         def cache_and_remove() -> None:
             if stored:
                 engine.reader.adopt(stored, staged.path)
-            staged.discard()
+            # What a failing disk will not let go of goes with the workspace.
+            with suppress(OSError):
+                staged.discard()
 
         await trio.to_thread.run_sync(cache_and_remove, limiter=self._adoptions)
 

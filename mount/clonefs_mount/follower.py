@@ -12,7 +12,7 @@ from clonefs.catalog.changelog import Changes
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import ROOT
 from clonefs.catalog.transaction import Snapshot
-from clonefs.errors import ClonefsError, Collected, NotFound, Refused
+from clonefs.errors import Collected, NotFound, Refused
 from clonefs.tables import operations
 from clonefs.tables.operations import Found, Location
 from clonefs_mount import failures, places
@@ -47,7 +47,7 @@ class Follower:
                 self._shrink_lost_versions()
             try:
                 await self.catch_up()
-            except ClonefsError as error:
+            except Exception as error:
                 failures.report("following the catalog", error)
                 await trio.sleep(1)
 

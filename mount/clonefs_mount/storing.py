@@ -2,10 +2,8 @@
 
 import errno
 import logging
-import secrets
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote
 
 import trio
 from pyfuse3 import FUSEError
@@ -15,7 +13,6 @@ from clonefs.catalog.transaction import SHARED, Transaction
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import ClonefsError, NotFound
 from clonefs.files.upload import Uploads
-from clonefs.files.workspace import KEPT
 from clonefs.tables import operations
 from clonefs.tables.errnos import errno_of
 from clonefs.tables.operations import Location
@@ -135,11 +132,11 @@ class Storer:
             await self._kernel.drop_contents([parent], attributes_of=[inode])
         text = f"{path} was not stored: {str(error).rstrip('.')}."
         if keep and file.new_bytes and staged and staged.is_local and staged.size:
-            kept = (
-                self._backend.engine.staging / KEPT / f"{secrets.token_hex(4)}-{quote(path, safe='=')[-200:]}"
-            )
-            await trio.to_thread.run_sync(staged.keep_as, kept)
-            text += f" Its bytes are kept in {kept}."
+            try:
+                kept = await trio.to_thread.run_sync(staged.keep, path)
+                text += f" Its bytes are kept in {kept}."
+            except OSError as cause:
+                text += f" Nor could its bytes be kept: {cause}."
         file.new_bytes = file.new_attributes = False
         self._failures.append((text, kept))
         log.error("%s", text, exc_info=None if isinstance(error, ClonefsError | OSError) else error)

@@ -55,7 +55,7 @@ def _sweep(engine: Engine) -> None:
     actor = engine.actor()
     if engine.read(lambda snap: history.ripe_tables(snap, actor)):
         engine.write(capture)
-    reading.expire_due(engine)
+    engine.expire_due()
     engine.journal.flush()
 
 

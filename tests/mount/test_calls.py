@@ -200,7 +200,7 @@ def test_bad_names_get_their_errno(mnt, table):
         (table / "d").rename(table / "k=a@x.com/d")
     (table / "f").touch()
     with fails_with(errno.EFBIG):
-        os.truncate(table / "f", 6 * 10**12)
+        os.truncate(table / "f", 3 * 10**12 + 1)
 
 
 def test_renames_between_tables_are_atomic_and_never_change_a_level(lake, mnt, table):

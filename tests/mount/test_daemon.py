@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from lakes import (
@@ -121,6 +122,21 @@ def test_a_full_staging_disk_gives_enospc_and_leaves_the_old_file(small_disk, la
     assert contents(lake, "db.s.t") == files_under(table) == {"f": b"old"}
     eventually(lambda: not any(files_under(small_disk).values()))
     (table / "g").write_bytes(b"room again")
+
+
+@needs_root
+def test_bytes_that_cannot_be_stored_are_kept_even_on_a_full_disk(small_disk, lake, mount_volume):
+    (lake.directory / "staging").symlink_to(small_disk)
+    mounted = mount_volume(lake)
+    (table := mounted.path / "db/s/t").mkdir(parents=True)
+    with fails_with(errno.EIO), open(table / "f", "wb", buffering=0) as file:
+        file.write(b"PAR1 precious")
+        os.close(os.dup(file.fileno()))
+        lake.drop("db.s.t")
+        shell('mount -o remount,nr_inodes=$(df --output=iused $P | tail -1 | tr -d " ") $P', P=small_disk)
+        os.fsync(file.fileno())
+    assert [Path(kept).read_bytes() for kept in lake.status().kept_files] == [b"PAR1 precious"]
+    assert mounted.is_alive
 
 
 @needs_root

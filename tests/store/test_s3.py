@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from clonefs.errors import Damaged, TooLarge
+from clonefs.errors import Damaged
+from clonefs.files.staging import MAX_FILE_BYTES
 from clonefs.store import s3_bucket, s3_parts
 from clonefs.store.locate import open_store
 
@@ -92,17 +93,12 @@ def test_more_keys_than_one_request_takes_are_deleted(faulty_minio):
     assert list(store.list()) == []
 
 
-@pytest.mark.parametrize("size", [(10 << 20) + 1, 6 << 30, 100 << 30, (5 << 40) - 1, 5 << 40])
+@pytest.mark.parametrize("size", [(10 << 20) + 1, 6 << 30, 100 << 30, MAX_FILE_BYTES - 1, MAX_FILE_BYTES])
 def test_parts_cover_the_object_within_the_limits_of_s3(size):
     parts = s3_parts.cut_into_parts(size, s3_parts.BLOCK_BYTES)
     assert len(parts) <= 10_000
     assert (parts[0].start, parts[-1].stop) == (0, size)
     assert all(one.stop == other.start and 5 << 20 <= len(one) <= 5 << 30 for one, other in pairwise(parts))
-
-
-def test_an_object_over_the_limit_is_refused():
-    with pytest.raises(TooLarge):
-        s3_parts.cut_into_parts((5 << 40) + 1, s3_parts.BLOCK_BYTES)
 
 
 def test_many_uploads_at_once_hold_bounded_memory(minio, tmp_path):
