@@ -15,7 +15,7 @@ from clonefs.sql.context import Action, Context, report, status
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.options import Options
 from clonefs.sql.queries import Query
-from clonefs.tables import clone, cloning, namespace, settings
+from clonefs.tables import clone, clone_commands, namespace, settings
 from clonefs.tables.names import LEVELS, Name
 from clonefs.tables.rows import row_changes
 from clonefs.tables.rows.definitions import Definition
@@ -100,7 +100,7 @@ def _clone(cursor: Cursor, depth: int, *, replacing: bool, read_only: bool) -> _
     def make(context: Context, parts: Parts) -> pa.Table:
         engine, name = context.volume.engine, names.name_of(context, source, depth)
         chosen = clone.Options(replacing, read_only, settings=options.values(context))
-        notes = cloning.run(engine, engine, name, parts, chosen, deep=deep, progress=lambda done, total: None)
+        notes = clone_commands.run_clone(engine, engine, name, parts, chosen, deep=deep)
         return status(" ".join([f"Cloned {name} to {'.'.join(parts)}.", *notes]))
 
     return make

@@ -80,8 +80,8 @@ class Query:
             where = self._place(min(travels))
             raise InvalidInput(f"syntax error at {where}: only a table's name can be followed by a version.")
 
-    def bind(self, context: Context, duck: Duck, also: Sequence[Name] = ()) -> "Bound":
-        """Open the tables that it names, and those in `also`, as of one instant."""
+    def bind(self, context: Context, duck: Duck, also: Sequence[Name] = (), *, exact: bool = True) -> "Bound":
+        """Open the tables that it names, and those in `also`, as of one instant. See `Rows.exact`."""
         stored = [table for table in self._tables if not table.typed.is_view]
         named = {table.start: names.name_of(context, table.typed) for table in stored}
         wanted = list(dict.fromkeys([*named.values(), *also]))
@@ -92,10 +92,12 @@ class Query:
         for table in self._tables:
             if table.typed.is_view:
                 duck.db.register(view := duck.new_name(), information_schema.view(context, table.typed))
-            elif self._pieces[table.start] is self._target:
-                view = (target := rows[named[table.start]]).numbered
             else:
-                view = rows[named[table.start]].view
+                source = rows[named[table.start]]
+                if is_target := self._pieces[table.start] is self._target:
+                    target = source
+                view = source.numbered if is_target else source.view
+                view = source.exact(view) if exact else view
             alias = f"AS {identifier(table.alias)} " if table.alias else ""
             texts[table.start : table.end] = [f" {view} {alias}"] + [""] * (table.end - table.start - 1)
         return Bound(self, duck, texts, rows, frozenset(named.values()), target)
@@ -243,7 +245,7 @@ def select(cursor: Cursor, prefix: str = "") -> Action:
 
     def run(context: Context) -> pa.Table:
         with Duck(context.volume.engine) as duck:
-            return query.bind(context, duck).fetch(prefix)
+            return query.bind(context, duck, exact=False).fetch(prefix)
 
     return run
 

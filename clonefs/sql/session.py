@@ -10,7 +10,7 @@ from clonefs.errors import ClonefsError
 from clonefs.sql import access, altering, changing, creating, queries, showing, tokens, upkeep
 from clonefs.sql.context import Action, Context
 from clonefs.sql.cursor import Cursor
-from clonefs.tables import names, reading
+from clonefs.tables import names
 from clonefs.volume import Volume
 
 _ROW_CHANGES = {"INSERT": changing.insert, "UPDATE": changing.update, "DELETE": changing.delete}
@@ -92,7 +92,7 @@ class Session:
         for statement in tokens.statements(script):
             action = parse(script, statement)
             try:
-                reading.catch_up(self._context.volume.engine)
+                self._context.volume.engine.catch_up()
                 result = action(self._context)
             except ClonefsError as error:
                 if not several or str(error).startswith(("line ", "syntax error")):

@@ -48,7 +48,7 @@ def land(engine: Engine, seal: Callable[[Transaction], object], work: Callable[[
             raise _Unchecked
         return result
 
-    engine.settle()
+    engine.catch_up()
     for _ in range(_ATTEMPTS):
         with engine.lease.looking():
             engine.write(seal)

@@ -13,7 +13,7 @@ import pytest
 from lakes import contents, import_files, parquet, put
 
 from clonefs.errors import Conflict, InvalidInput, Refused
-from clonefs.tables.rows import new_files, row_changes
+from clonefs.tables.rows import file_style, new_files, row_changes
 
 COLUMNS = """id BIGINT, price DECIMAL(20, 4), seen TIMESTAMPTZ, ratio DOUBLE, flag BOOLEAN, key UUID,
     tags VARCHAR[], info STRUCT(a INTEGER, b DECIMAL(5, 2)[]), extra MAP(VARCHAR, DATE),
@@ -76,7 +76,7 @@ def rows(lake, sql):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_changes_match_a_native_table(lake, seed, monkeypatch):
-    monkeypatch.setattr(new_files, "ROW_GROUP_ROWS", 3)
+    monkeypatch.setattr(file_style, "ROW_GROUP_ROWS", 3)
     monkeypatch.setattr(new_files, "FILES_AT_ONCE", 4)
     monkeypatch.setattr(row_changes, "_TASK_ROWS", 16)
     rng, native = random.Random(seed), duckdb.connect()

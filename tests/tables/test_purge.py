@@ -420,3 +420,29 @@ def test_a_file_that_changed_clones_share_is_rewritten_once_and_stays_shared(lak
     for number in range(3):
         assert ids(lake, f"dev.s.c{number}") == [1, 10 + number]
         assert contents(lake, f"dev.s.c{number}").keys() == {"d=1/a", "own"}
+
+
+def test_a_column_is_found_in_every_letter_case_that_files_and_paths_gave_it(lake):
+    files = {
+        "a": plain(id=[1, 2], Customer=[42, 1], note=[MARKER, ""]),
+        "b": plain(id=[3, 4], customer=[42, 1], note=[MARKER, ""]),
+    }
+    import_files(lake, ORDERS, files)
+    parted = {f"{key}=42/{key}": plain(note=[MARKER]) for key in ("customer", "CUSTOMER")}
+    import_files(lake, "prod.silver.parted", parted)
+    assert [table.rows for table in lake.purge("prod.silver", where=WHERE).tables] == [2, 2]
+    assert (ids(lake, ORDERS), traces(lake)) == ([2, 4], set())
+
+
+def test_a_file_that_readers_pass_over_is_listed_too(lake):
+    import_files(lake, ORDERS, {"a": orders_of(42, 1), "_rejects.csv": b"42", "_committed_123": b"{}"})
+    [survivor] = lake.purge(ORDERS, where=WHERE).survivors
+    assert survivor.message.startswith(f"{ORDERS}/_rejects.csv cannot be searched")
+
+
+def test_the_logs_of_mounts_lose_their_paths(lake):
+    import_files(lake, ORDERS, {f"email={MARKER}/a": plain(id=[1])})
+    for name in ("mount.log", "mount.log.1"):
+        (lake.directory / name).write_text(f"ERROR cannot store email={MARKER}/b\n")
+    lake.purge(ORDERS, where=f"email = '{MARKER}'")
+    assert traces(lake) == set()

@@ -4,7 +4,6 @@ import io
 from datetime import datetime
 from decimal import Decimal
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,7 +12,7 @@ from lakes import contents, import_files, parquet
 from clonefs.errors import Damaged, InvalidInput, Refused
 from clonefs.tables import history, namespace, reading
 from clonefs.tables.draft import Drafts
-from clonefs.tables.rows import new_files, rewriting
+from clonefs.tables.rows import file_style, rewriting
 from clonefs.tables.rows.duck import Duck
 from clonefs.tables.rows.row_draft import RowDraft
 from clonefs.tables.rows.rows import Rows
@@ -71,6 +70,13 @@ def test_nan_is_found_though_statistics_leave_it_out(lake):
     assert matching(lake, NAME, "x <> 1") == {"f": 1}
 
 
+@pytest.mark.parametrize(("last", "largest"), [(2.5, "2.5"), (float("nan"), "nan")])
+def test_the_largest_float_is_nan_only_if_there_is_one(lake, last, largest):
+    import_files(lake, NAME, {"f": parquet(x=[1.0, last], s=[{"y": 1.0}, {"y": last}])})
+    [found] = lake.sql(f"SELECT max(x)::VARCHAR AS x, max(s.y)::VARCHAR AS y FROM {NAME}").to_pylist()
+    assert found == {"x": largest, "y": largest}
+
+
 @pytest.mark.parametrize(
     "predicate", ["", "1); DROP VIEW x; SELECT (1", "id = 1; SELECT 1", "a) OR (b", "nope = 1"]
 )
@@ -100,7 +106,7 @@ def test_damage_is_reported_as_damage(lake):
 
 
 def test_types_that_duckdb_lacks_are_kept(lake, monkeypatch):
-    monkeypatch.setattr(new_files, "ROW_GROUP_ROWS", 2)
+    monkeypatch.setattr(file_style, "ROW_GROUP_ROWS", 2)
     table = pa.table(
         {
             "id": range(5),
@@ -132,13 +138,6 @@ def test_int96_keeps_far_dates_and_nanoseconds(lake, unit, last):
     delete(lake, NAME, "id = 1")
     file = pq.ParquetFile(io.BytesIO(contents(lake, NAME)["f"]), coerce_int96_timestamp_unit=unit)
     assert file.schema.column(1).physical_type == "INT96" and file.read() == table[1:]
-
-
-def test_a_type_that_cannot_be_written_again_is_refused(lake, tmp_path):
-    duckdb.sql("SELECT range AS id, INTERVAL 1 MONTH AS span FROM range(2)").to_parquet(str(tmp_path / "f"))
-    lake.import_(tmp_path / "f", NAME)
-    with pytest.raises(Refused, match="INTERVAL"):
-        delete(lake, NAME, "id = 1")
 
 
 def test_stale_checksums_and_summaries_go_with_the_rows(lake):

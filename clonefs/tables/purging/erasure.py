@@ -1,5 +1,6 @@
 """After a purge has ended its versions: remove every other copy within reach, and list those beyond it."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 
@@ -42,6 +43,9 @@ def erase(engine: Engine, ended: list[StoredObject], *, rows: bool) -> list[Surv
     # All of it: the cache also has blocks of objects that were collected long ago.
     for directory in engine.cache_directories():
         clear_cache(directory)
+    # It names paths, and a partition's is a value.
+    for log in engine.directory.glob(f"{status.LOG_FILE}*"):
+        os.truncate(log, 0)
     survivors = [Survivor("bucket", f"the store kept {error}. Purge again.") for error in collection.errors]
     if held := engine.read(partial(_still_in_use, seq)):
         message = (
@@ -49,8 +53,8 @@ def erase(engine: Engine, ended: list[StoredObject], *, rows: bool) -> list[Surv
             " Once that has ended, purge again or run `clonefs gc`."
         )
         survivors.append(Survivor("open", message))
-    if not engine.catalog.database.scrub():
-        message = "a reader kept the catalog's files from being rewritten without the old paths. Purge again."
+    if cause := engine.catalog.database.erase_deleted():
+        message = f"the catalog's files could not be rewritten without the old paths: {cause}. Purge again."
         survivors.append(Survivor("catalog", message))
     return survivors + (_unsearched(engine, collection.objects_orphaned) if rows else [])
 

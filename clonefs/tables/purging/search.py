@@ -1,6 +1,7 @@
 """Which versions of which tables hold a row that `purge --where` is to end. No file is read twice."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from clonefs.catalog import nodes
 from clonefs.catalog.connection import batched
-from clonefs.catalog.entry import NOTHING, Entry, Parts, Totals, is_data_file, is_hidden
+from clonefs.catalog.entry import NOTHING, Entry, Parts, Totals, is_data_file
 from clonefs.catalog.items import ROOT, Item
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Snapshot
@@ -27,6 +28,8 @@ from clonefs.tables.rows.rows import Rows
 _FILES_PER_QUERY = 2000
 #: Valid Parquet that holds no rows of its own.
 _SUMMARIES = ("_metadata", "_common_metadata")
+#: What jobs leave beside their files. Any other file may hold rows, even one that readers pass over.
+_MARKER = re.compile(r"_SUCCESS|_(started|committed)_\w+|\..*\.crc")
 _Match = tuple[Parts, Entry, int]
 
 
@@ -123,7 +126,6 @@ class RowSearch:
                 f"{self.predicate[:200]!r} names no column of {'.'.join(self._parts)}. Write a condition such"
                 " as `customer_id = 42`, with text in single quotes. See `clonefs describe`."
             )
-        self._rows(tables[0], []).matching(self.predicate)
 
     def _rows(self, table: _Table, files: list[TableFile]) -> Rows:
         own = {field.name.lower(): field for field in table.schema if field.name.lower() in self.mentioned}
@@ -165,9 +167,7 @@ class RowSearch:
     def _is_readable(self, table: _Table, path: Parts, entry: Entry) -> bool:
         if path[-1] in _SUMMARIES or (table.format and not is_data_file(path, entry)):
             return False
-        if entry.schema is None and (
-            entry.format is not Format.OTHER or not is_hidden(path[-1], directory=False)
-        ):
+        if entry.schema is None and not (entry.format is Format.OTHER and _MARKER.fullmatch(path[-1])):
             assert entry.object is not None
             self._unchecked[entry.object] = f"{'.'.join(table.parts)}/{'/'.join(path)}"
         return entry.schema is not None and bool(entry.rows)

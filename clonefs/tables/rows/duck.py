@@ -30,6 +30,8 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "python_enable_replacements": False,
     # Blocks are cached once, by the reader.
     "enable_external_file_cache": False,
+    # It answers `max(x)` from Parquet's statistics: with NaN if told that they leave NaN out, as they do.
+    "disabled_optimizers": "statistics_propagation",
 }
 _UUID = re.compile(r"\bUUID(?=$|[\[,)])")
 #: Holds how much memory DuckDB may take before it spills.

@@ -12,6 +12,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from clonefs.catalog.entry import Parts
+from clonefs.tables.rows import arrow_values
 from clonefs.tables.rows.duck import Duck
 from clonefs.tables.rows.file_style import Style
 from clonefs.tables.rows.row_draft import Partition, RowDraft
@@ -19,7 +20,6 @@ from clonefs.tables.rows.row_draft import Partition, RowDraft
 #: Rows are held until they take this much memory, and local files until they take this much disk.
 BUFFER_BYTES = 128 << 20
 FILES_AT_ONCE = 250
-ROW_GROUP_ROWS = 1 << 18
 MOST_THREADS = 8
 _Destination = tuple[Partition, Style, bytes]
 T = TypeVar("T")
@@ -94,8 +94,8 @@ class Output:
         rows = pa.concat_tables(self._rows.pop(destination))
         self._held -= self._row_bytes.pop(destination)
         directory = self._draft.directory_for(partition)
-        with style.writer(local := self._duck.new_file(), rows.schema) as writer:
-            writer.write_table(rows, ROW_GROUP_ROWS)
+        with style.writing(local := self._duck.new_file(), rows.schema) as write:
+            write(rows)
         self.add_file((*directory, next(self._names)), local)
 
     def _store(self) -> None:
@@ -111,5 +111,6 @@ def _split(rows: pa.Table, texts: Sequence[pa.Array]) -> list[tuple[tuple[str | 
     groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
     values = zip(*(groups[key].to_pylist() for key in keys), strict=True)
     return [
-        (value, rows.take(members.values)) for value, members in zip(values, groups["row_list"], strict=True)
+        (value, arrow_values.selected(rows, members.values))
+        for value, members in zip(values, groups["row_list"], strict=True)
     ]

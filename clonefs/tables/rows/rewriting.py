@@ -15,8 +15,8 @@ from msgspec import Struct
 from clonefs.errors import Damaged
 from clonefs.files.shape import SMALL_FILE
 from clonefs.tables.reading import TableFile
-from clonefs.tables.rows import columns, file_style, new_files
-from clonefs.tables.rows.duck import condition, identifier
+from clonefs.tables.rows import arrow_values, columns, file_style, new_files
+from clonefs.tables.rows.duck import identifier
 from clonefs.tables.rows.new_files import Output
 from clonefs.tables.rows.row_draft import RowDraft
 from clonefs.tables.rows.rows import FILE, ROW, Rows
@@ -41,9 +41,7 @@ class Edit(Struct, frozen=True):
 def delete_where(rows: Rows, predicate: str, draft: RowDraft) -> int:
     """Take the rows for which a user's predicate is true out of a finished draft, and say how many."""
     matches = rows.duck.new_name()
-    deleted = rows.duck.count(
-        f"CREATE TABLE {matches} AS SELECT {FILE}, {ROW} FROM {rows.numbered} WHERE {condition(predicate)}"
-    )
+    deleted = rows.duck.count(f"CREATE TABLE {matches} AS {rows.where(predicate)}")
     apply(rows, Edit(matches), draft)
     draft.finish()
     return deleted
@@ -112,14 +110,17 @@ class _Rewrite:
     def __init__(self, rows: Rows, edit: Edit, file: TableFile, output: Output) -> None:
         self._rows, self._edit, self._file, self._output = rows, edit, file, output
         self._what = f"{'/'.join(file.path)} in {rows.name}"
+        self._size, self._stream = file.entry.size, rows.stream(file)
+        self._whole = self._stream.read() if self._size <= SMALL_FILE else None
         self._source = self._open("us")
-        self._style = file_style.of_types(self._source.metadata, self._what)
+        self._style = file_style.of_types(self._source, self._size, self._read)
         if self._style.int96 and self._needs_nanoseconds():
             self._source = self._open("ns")
+            self._style = file_style.of_types(self._source, self._size, self._read)
         self._schema = self._new_schema()
 
     def run(self, changes: _Changes, matches: int) -> None:
-        local, writer, start = self._rows.duck.new_file(), None, 0
+        local, write, start = self._rows.duck.new_file(), None, 0
         with ExitStack() as stack:
             for batch in _batches(self._source):
                 self._output.proceed()
@@ -130,19 +131,24 @@ class _Rewrite:
                 matches -= changed.num_rows
                 start += batch.num_rows
                 if kept.num_rows:
-                    writer = writer or stack.enter_context(self._style.writer(local, self._schema))
-                    writer.write_table(kept)
+                    write = write or stack.enter_context(self._style.writing(local, self._schema))
+                    write(kept)
         if matches or start != self._file.entry.rows:
             raise Damaged(f"{self._what} does not hold the rows that its footer counts, so nothing changed.")
-        self._output.add_file(self._file.path, local if writer else None)
+        self._output.add_file(self._file.path, local if write else None)
 
     def _open(self, int96_unit: str) -> pq.ParquetFile:
-        stream = self._rows.stream(self._file)
-        small = self._file.entry.size <= SMALL_FILE
-        source = pa.BufferReader(stream.read()) if small else pa.PythonFile(stream, mode="r")
+        source = (
+            pa.BufferReader(self._whole)
+            if self._whole
+            else pa.PythonFile(self._rows.stream(self._file), mode="r")
+        )
         return pq.ParquetFile(
             source, pre_buffer=False, buffer_size=4 << 20, coerce_int96_timestamp_unit=int96_unit
         )
+
+    def _read(self, start: int, end: int) -> bytes | memoryview:
+        return self._whole[start:end] if self._whole else self._stream.read_at(start, end - start)
 
     def _needs_nanoseconds(self) -> bool:
         """INT96 has nanoseconds and any year. Arrow has one or the other, and silently wraps 9999-12-31."""
@@ -186,7 +192,9 @@ class _Rewrite:
         # For each row of the batch, its place among the changed ones or else NULL.
         source = pc.inverse_permutation(places, max_index=size - 1)
         if assigned is None:
-            return file_style.selected(batch, pc.indices_nonzero(source.is_null())) if len(places) else batch
+            return (
+                arrow_values.selected(batch, pc.indices_nonzero(source.is_null())) if len(places) else batch
+            )
         picks = pc.coalesce(pc.add(source, size), pa.arange(0, size))
         values = []
         for field in self._schema:
@@ -197,9 +205,11 @@ class _Rewrite:
                 else pa.chunked_array([pa.nulls(size, field.type)])
             )
             if field.name in assigned and len(places):
-                new = file_style.converted(changed[1 + assigned.index(field.name)], field.type)
+                new = arrow_values.converted(changed[1 + assigned.index(field.name)], field.type)
+                if new.null_count < len(new):
+                    self._style.require_writable(self._rows.name, field.name)
                 both = pa.table([pa.chunked_array(old.chunks + new.chunks)], names=["values"])
-                old = file_style.selected(both, picks)[0]
+                old = arrow_values.selected(both, picks)[0]
             values.append(old)
         patched = pa.table(values, schema=self._schema)
         if changed.num_columns == 1 + len(assigned) or not len(places):
@@ -223,9 +233,9 @@ class _Rewrite:
             else pa.repeat(pa.scalar(here[key], pa.string()), len(moving))
             for key in path
         ]
-        self._output.add_rows(file_style.selected(patched, moving), path, values, self._style)
+        self._output.add_rows(arrow_values.selected(patched, moving), path, values, self._style)
         staying = pc.inverse_permutation(moving, max_index=patched.num_rows - 1).is_null()
-        return file_style.selected(patched, pc.indices_nonzero(staying))
+        return arrow_values.selected(patched, pc.indices_nonzero(staying))
 
 
 def _batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
@@ -233,7 +243,7 @@ def _batches(source: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
     for number in range(source.num_row_groups):
         group = source.metadata.row_group(number)
         pieces = max(
-            -(-group.total_byte_size // _BATCH_BYTES), -(-group.num_rows // new_files.ROW_GROUP_ROWS)
+            -(-group.total_byte_size // _BATCH_BYTES), -(-group.num_rows // file_style.ROW_GROUP_ROWS)
         )
         if group.num_rows:
             yield from source.iter_batches(-(-group.num_rows // pieces), [number], use_threads=pieces > 1)

@@ -24,7 +24,7 @@ from clonefs.errors import Conflict, InvalidInput, ReadOnly
 from clonefs.parquet.schema import load_schema
 from clonefs.tables import history, inspection, merge, namespace, settings
 from clonefs.tables.draft import Drafts
-from clonefs.tables.rows import columns, constraints, file_style, new_files, rewriting
+from clonefs.tables.rows import arrow_values, columns, constraints, file_style, new_files, rewriting
 from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns, stored_type
 from clonefs.tables.rows.duck import Duck, identifier
 from clonefs.tables.rows.file_style import Style
@@ -84,14 +84,16 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
     if not count and not (overwrite and state.totals.data_files):
         return Change(rows.name, state.item.version, 0)
     given = [name for name in rows.schema.names if values[name]]
-    for name in given:
-        file_style.require_exact(rows.name, rows.schema.field(name))
+    rows.require_exact(given)
     typed = _give_types(rows, staged, given)
     filled = () if overwrite else (*_filled(rows, given), *typed)
     style, in_files = Style(), _names_in(rows.file_schemas.values())
     if model := rows.first_file():
-        footer = pq.read_metadata(pa.PythonFile(rows.stream(model), mode="r"))
-        style = file_style.of_types(footer, f"{'/'.join(model.path)} in {rows.name}")
+        stream = rows.stream(model)
+        file = pq.ParquetFile(pa.PythonFile(stream, mode="r"), coerce_int96_timestamp_unit="us")
+        style = file_style.of_types(file, stream.size, lambda start, end: stream.read_at(start, end - start))
+    for name in given:
+        style.require_writable(rows.name, name)
     # Like the files that are there: partition columns only if they have them, a new column once it is filled.
     fields = [
         pa.field(
@@ -120,8 +122,7 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
 def update(rows: Rows, matches: str, assigned: Sequence[str], *, joined: bool) -> Change:
     """`matches` is a view of `FILE`, `ROW` and the new values. After a join it may name a row many times."""
     duck = rows.duck
-    for name in assigned:
-        file_style.require_exact(rows.name, rows.schema.field(name))
+    rows.require_exact(assigned)
     table = _settled(duck, matches, joined)
     count, values = _count_values(duck, table, assigned)
     if not count:
@@ -294,7 +295,7 @@ def _write(
             share = f"LIMIT {_TASK_ROWS} OFFSET {first}"
         for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged} {share}"):
             typed = [
-                file_style.converted(*pair)
+                arrow_values.converted(*pair)
                 for pair in zip(pa.table(batch).columns, schema.types, strict=False)
             ]
             output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)

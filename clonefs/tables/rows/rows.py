@@ -20,7 +20,7 @@ from clonefs.parquet.schema import load_schema
 from clonefs.tables import reading
 from clonefs.tables.names import Name
 from clonefs.tables.reading import OpenTable, TableFile
-from clonefs.tables.rows import columns
+from clonefs.tables.rows import arrow_values, columns
 from clonefs.tables.rows.duck import Duck, Served, Stream, condition, identifier, literal
 
 #: In `Rows.numbered`: a row's file, as an index into `Rows.files`, and its place in that file.
@@ -81,12 +81,37 @@ class Rows:
     @cached_property
     def numbered(self) -> str:
         """The name of a view with the table's columns, `FILE` and `ROW`."""
-        if any(name.lower() == _ROW_NUMBER for one in self.file_schemas.values() for name in one.names):
-            raise Refused(
-                f"the rows of {self.name} cannot be changed while it has a column {_ROW_NUMBER}, a name that"
-                " DuckDB keeps for itself. Copy the table with that column renamed."
-            )
         return self.duck.view(self._query(numbered=True))
+
+    def exact(self, view: str) -> str:
+        """One of the views, for a change: reading a value that DuckDB has rounded is then an error."""
+        guards = []
+        for column in self._rounded:
+            name, problem = identifier(column), literal(self._inexact(column))
+            guards.append(f"CASE WHEN {name} IS NOT NULL THEN error({problem}) ELSE {name} END AS {name}")
+        return self.duck.view(f"SELECT * REPLACE ({', '.join(guards)}) FROM {view}") if guards else view
+
+    def require_exact(self, written: Iterable[str]) -> None:
+        for column in written:
+            if column in self._rounded:
+                raise Refused(self._inexact(column))
+
+    @cached_property
+    def _rounded(self) -> list[str]:
+        """DuckDB reads the widest decimals as doubles."""
+        return [
+            field.name
+            for field in self.schema
+            if any(
+                pa.types.is_decimal(kind) and kind.precision > 38 for kind in arrow_values.leaves(field.type)
+            )
+        ]
+
+    def _inexact(self, column: str) -> str:
+        return (
+            f"the column {column} of {self.name} has more than the 38 digits that SQL computes exactly, so no"
+            " change may read or set it. Leave it out, or use another tool through a mount or fsspec."
+        )
 
     @cached_property
     def types(self) -> dict[str, str]:
@@ -110,22 +135,24 @@ class Rows:
         assert file.stored is not None
         return Stream(self.opened.open(file.path, file.stored), file.entry.size, self.duck.failures)
 
+    def where(self, predicate: str) -> str:
+        """A query for `FILE` and `ROW` of the rows for which a user's predicate is true."""
+        return f"SELECT {FILE}, {ROW} FROM {self.exact(self.numbered)} WHERE {condition(predicate)}"
+
     def matching(self, predicate: str) -> list[tuple[TableFile, int]]:
         """The files that hold a row for which a user's predicate is true, and how many each holds."""
-        query = (
-            f"SELECT {FILE}, count(*) FROM {self.numbered} WHERE {condition(predicate)} GROUP BY 1 ORDER BY 1"
-        )
+        query = f"SELECT {FILE}, count(*) FROM ({self.where(predicate)}) GROUP BY 1 ORDER BY 1"
         return [(self.files[number], rows) for number, rows in self.duck.db.execute(query).fetchall()]
 
-    def values_in_path(self, file: TableFile) -> dict[str, str | None]:
+    def _values_in_path(self, file: TableFile) -> dict[str, str | None]:
         """The columns that a file's directories decide, even if the file has them too."""
         found = {}
-        for column, text in columns.partition_values(file.path).items():
-            if column not in self._positions:
+        for key, text in columns.partition_values(file.path).items():
+            if (column := self._spellings.get(_folded(key))) is None:
                 continue
             if self._is_value(column, text):
                 found[column] = text
-            elif column not in self.schema_in(file).names:
+            elif _folded(column) not in map(_folded, self.schema_in(file).names):
                 raise Refused(
                     f"{'/'.join(file.path)} in {self.name} lies in a partition whose {column} is {text!r},"
                     f" which is no {self.schema.field(column).type}. Rename that directory."
@@ -140,12 +167,17 @@ class Rows:
         return {name: position for position, name in enumerate(self.schema.names)}
 
     @cached_property
+    def _spellings(self) -> dict[bytes, str]:
+        """A file or a path may spell a column in another letter case."""
+        return {_folded(name): name for name in self.schema.names}
+
+    @cached_property
     def _globs(self) -> dict[tuple[SchemaId, tuple[str, ...]], str]:
         """DuckDB takes the columns from the first file of a list, so each list is of one schema."""
         groups: dict[tuple[SchemaId, tuple[str, ...]], list[tuple[str, Served]]] = defaultdict(list)
         for number, file in enumerate(self.files):
             assert file.entry.schema is not None
-            values = self.values_in_path(file)
+            values = self._values_in_path(file)
             # In hex, since DuckDB has its own opinions on escapes and on the word NULL.
             directories = [f"{FILE}={number}"] + [
                 f"{self._key(column)}={'null_' if text is None else 'x' + text.encode().hex()}"
@@ -161,32 +193,51 @@ class Rows:
     def _query(self, *, numbered: bool) -> str:
         selects = []
         for (schema, keys), glob in self._globs.items():
-            values = [self._value(field, self.file_schemas[schema], keys) for field in self.schema]
+            in_file = {_folded(field.name): field for field in self.file_schemas[schema]}
+            values = [self._value(field, in_file.get(_folded(field.name)), keys) for field in self.schema]
             if numbered:
                 values += [f"{FILE}::INTEGER AS {FILE}", f"{_ROW_NUMBER} AS {ROW}"]
             # Parquet's statistics leave NaN out, so by default DuckDB would skip rows that match.
             options = "hive_partitioning = true, hive_types_autocast = false, can_have_nan = true"
-            selects.append(f"SELECT {', '.join(values)} FROM read_parquet({literal(glob)}, {options})")
+            source = (
+                f"read_parquet({literal(glob)}, {options}) AS file({', '.join(map(_own, in_file.values()))})"
+            )
+            selects.append(f"SELECT {', '.join(values)} FROM {source}")
         if not selects:
-            values = [self._value(field, pa.schema([]), ()) for field in self.schema]
+            values = [self._value(field, None, ()) for field in self.schema]
             values += [f"0 AS {FILE}", f"0::BIGINT AS {ROW}"] if numbered else []
             return f"SELECT {', '.join(values)} WHERE false"
         return _union(selects)
 
-    def _value(self, field: pa.Field, in_file: pa.Schema, keys: Sequence[str]) -> str:
-        name, position = identifier(field.name), in_file.get_field_index(field.name)
+    @cached_property
+    def _as_stored(self) -> set[str]:
+        """The columns that some files give with no cast, as DuckDB reads them: an ENUM as text, say."""
+        found = set()
+        for schema, keys in self._globs:
+            stored = {
+                (field.name, field.type) for field in self.file_schemas[schema] if field.name not in keys
+            }
+            found |= {field.name for field in self.schema if (field.name, field.type) in stored}
+        return found
+
+    def _value(self, field: pa.Field, in_file: pa.Field | None, keys: Sequence[str]) -> str:
+        name = identifier(field.name)
         if field.name in keys:
             value = f"decode(unhex(substr(nullif({self._key(field.name)}, 'null_'), 2)))"
-        elif position < 0:
+        elif in_file is None:
+            if field.name in self._as_stored:
+                return f"NULL AS {name}"
             value = "NULL"
-        elif (found := in_file.field(position).type) == field.type:
-            return name
-        elif _has_fractions(found) and (pa.types.is_integer(field.type) or pa.types.is_decimal(field.type)):
+        elif in_file.type == field.type:
+            return f"{_own(in_file)} AS {name}"
+        elif _has_fractions(in_file.type) and (
+            pa.types.is_integer(field.type) or pa.types.is_decimal(field.type)
+        ):
             problem = literal(f"a file of {self.name} has a value of {field.name} that is no {field.type}")
-            rounded = f"CAST({name} AS {self.types[field.name]}) <> {name}"
-            value = f"CASE WHEN {rounded} THEN error({problem}) ELSE {name} END"
+            rounded = f"CAST({_own(in_file)} AS {self.types[field.name]}) <> {_own(in_file)}"
+            value = f"CASE WHEN {rounded} THEN error({problem}) ELSE {_own(in_file)} END"
         else:
-            value = name
+            value = _own(in_file)
         return f"CAST({value} AS {self.types[field.name]}) AS {name}"
 
 
@@ -204,12 +255,22 @@ def sql_types(duck: Duck, schema: pa.Schema) -> dict[str, str]:
 
 
 def require_distinct(table: str, names: Sequence[str]) -> None:
-    for name, times in Counter(name.encode().lower() for name in names).items():
+    for name, times in Counter(map(_folded, names)).items():
         if times > 1 or not name:
             raise Refused(
                 f"{table} has {times} column{'s' * (times > 1)} named {name.decode()!r}, in any letter case."
                 " SQL needs a name of its own for each."
             )
+
+
+def _folded(name: str) -> bytes:
+    """As DuckDB compares names: only ASCII letters have a case."""
+    return name.encode().lower()
+
+
+def _own(in_file: pa.Field) -> str:
+    """What a query calls a file's column, which must not hide DuckDB's numbering of the rows."""
+    return "__clonefs_own" if in_file.name.lower() == _ROW_NUMBER else identifier(in_file.name)
 
 
 def _has_fractions(kind: pa.DataType) -> bool:
