@@ -8,7 +8,7 @@ import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
 from clonefs.cli.output import counted, note, number, print_json, print_table, printable
-from clonefs.errors import ClonefsError, ConstraintViolated, InvalidInput, TooLarge
+from clonefs.errors import ClonefsError, ConstraintViolated, InvalidInput
 from clonefs.sql import tokens
 
 if TYPE_CHECKING:
@@ -66,10 +66,7 @@ def _run(session: "Session", script: str, as_json: bool) -> None:
 def _decoded(file: BinaryIO) -> str:
     """UTF-8, or UTF-16 as Windows tools save it. A line ends in LF, also inside a string."""
     data = file.read(tokens.MAX_SCRIPT_BYTES + 1)
-    if len(data) > tokens.MAX_SCRIPT_BYTES:
-        raise TooLarge(
-            f"the script is longer than {tokens.MAX_SCRIPT_BYTES >> 20} MiB, which is the limit. Split it."
-        )
+    tokens.require_size(len(data))
     try:
         text = data.decode(
             "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"

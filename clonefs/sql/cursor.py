@@ -60,10 +60,12 @@ class Cursor:
         return self.next().value
 
     def text(self, what: str) -> str:
-        """A string. BigQuery and Databricks also write one in double quotes."""
+        """A string. BigQuery and Databricks also write one in double quotes, and BigQuery in three."""
         if self.peek().kind != "string" and not self.peek().text.startswith('"'):
             raise self.expected(f"{what} in quotes")
-        return self.next().value
+        token = self.next()
+        is_triple = len(token.text) >= 6 and token.text[:3] == token.text[-3:] == '"""'
+        return token.text[3:-3] if is_triple else token.value
 
     def integer(self, what: str) -> int:
         text = self.peek().text

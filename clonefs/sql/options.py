@@ -27,9 +27,6 @@ class Options:
     def __init__(self) -> None:
         self._values: dict[str, settings.Value | Callable[[Context], settings.Value]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._values)
-
     def values(self, context: Context) -> dict[str, settings.Value]:
         return {key: value(context) if callable(value) else value for key, value in self._values.items()}
 

@@ -16,7 +16,7 @@ from clonefs.sql import information_schema, names, travel
 from clonefs.sql.context import Action, Context
 from clonefs.sql.cursor import Cursor
 from clonefs.sql.names import Typed
-from clonefs.sql.tokens import Token, place
+from clonefs.sql.tokens import Token, nesting, place
 from clonefs.tables.names import Name
 from clonefs.tables.rows import duck as ducks
 from clonefs.tables.rows.duck import Duck, QueryFailed, identifier
@@ -24,6 +24,11 @@ from clonefs.tables.rows.rows import Rows, open_together
 
 OPENERS = ("SELECT", "WITH", "FROM", "VALUES", "PIVOT", "UNPIVOT", "(")
 _READS_A_TABLE = frozenset({"FROM", "PIVOT", "UNPIVOT"})
+_NO_TOKEN = Token("symbol", "", 0)
+#: Arrow would give DuckDB's inner form of these, or a wrong number or time.
+_SHOWN_AS = dict.fromkeys(("uhugeint", "bignum", "bit", "time with time zone"), "VARCHAR") | {
+    "variant": "JSON"
+}
 
 
 class Slot(Struct, frozen=True):
@@ -84,6 +89,7 @@ class Query:
         """Open the tables that it names, and those in `also`, as of one instant. See `Rows.exact`."""
         stored = [table for table in self._tables if not table.typed.is_view]
         named = {table.start: names.name_of(context, table.typed) for table in stored}
+        self._require_target_joined(named)
         wanted = list(dict.fromkeys([*named.values(), *also]))
         rows = {
             name: Rows(duck, opened) for name, opened in zip(wanted, open_together(duck, wanted), strict=True)
@@ -101,6 +107,25 @@ class Query:
             alias = f"AS {identifier(table.alias)} " if table.alias else ""
             texts[table.start : table.end] = [f" {view} {alias}"] + [""] * (table.end - table.start - 1)
         return Bound(self, duck, texts, rows, frozenset(named.values()), target)
+
+    def _require_target_joined(self, named: dict[int, Name]) -> None:
+        """In Fabric, `UPDATE t … FROM t JOIN u` names one `t`. Taken for two, it would change every row."""
+        target = next((table for table in self._tables if self._pieces[table.start] is self._target), None)
+        if target is None or target.alias is None:
+            return
+        tokens = [piece if isinstance(piece, Token) else _NO_TOKEN for piece in self._pieces]
+        depths = list(accumulate(map(nesting, tokens)))
+        is_used = any(
+            name.value.casefold() == target.typed.parts[-1].text.casefold() and dot.key == "."
+            for name, dot in pairwise(tokens)
+        )
+        for other in self._tables:
+            is_twin = other.start > target.start and named.get(other.start) == named.get(target.start)
+            if is_twin and not depths[other.start] and (other.alias or not is_used):
+                raise InvalidInput(
+                    f"{self._place(other.start)}: this is a second copy of the table to change, and nothing"
+                    " joins the two. Name only the other tables here, and join them in WHERE."
+                )
 
     @contextmanager
     def _placing(
@@ -208,7 +233,14 @@ class Bound(Struct, frozen=True):
 
     def fetch(self, prefix: str) -> pa.Table:
         with self.query._placing(self.texts, self.duck.explained, len(prefix)):
-            return self._relation(prefix).to_arrow_table()
+            relation = self._relation(prefix)
+            if not any(kind.id in _SHOWN_AS for kind in relation.types):
+                return relation.to_arrow_table()
+            values = [
+                f"#{n}::{_SHOWN_AS[kind.id]}" if kind.id in _SHOWN_AS else f"#{n}"
+                for n, kind in enumerate(relation.types, 1)
+            ]
+            return relation.project(", ".join(values)).to_arrow_table().rename_columns(relation.columns)
 
     def run(self, prefix: str = "", slots: Mapping[str, str] = {}) -> None:
         texts = [
@@ -252,7 +284,7 @@ def select(cursor: Cursor, prefix: str = "") -> Action:
 
 def _without_travel(script: str, pieces: Sequence[Piece]) -> tuple[list[Piece], dict[int, travel.Travel]]:
     """Neither parser knows these clauses. Each is set aside under the index of the name before it."""
-    tokens = [piece if isinstance(piece, Token) else Token("symbol", "", 0) for piece in pieces]
+    tokens = [piece if isinstance(piece, Token) else _NO_TOKEN for piece in pieces]
     cursor = Cursor(script, tokens)
     kept: list[Piece] = []
     travels = {}

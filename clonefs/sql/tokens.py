@@ -32,26 +32,13 @@ _BRACKETED = re.compile(r"\[((?:[^\]\[\r\n]|\]\](?![\s,;)\]]|$)){1,255}+)\]")
 _LIST = re.compile(
     r"^(?![^\W\d])|[,(*/|=<>]|::|\s[-+%']|\sfor\s|\s$|^(null|true|false|case\s.*|interval\s.*)$", re.I
 )
-_BEFORE_A_NAME = frozenset(
-    {
-        ".",
-        "CLONE",
-        "COLUMN",
-        "CONSTRAINT",
-        "DATABASE",
-        "EXISTS",
-        "FROM",
-        "INTO",
-        "JOIN",
-        "OF",
-        "SCHEMA",
-        "TABLE",
-    }
-    | {"AS", "DESCRIBE", "DETAIL", "HISTORY", "TO", "UPDATE", "USE", "WITH"}
+_BEFORE_A_NAME = re.compile(
+    r"\.|AS|CLONE|COLUMN|CONSTRAINT|DATABASE|DESCRIBE|DETAIL|EXISTS|FROM|HISTORY|INTO|JOIN|OF|SCHEMA|TABLE|TO"
+    r"|UPDATE|USE|WITH"
 )
 _COMMENT_MARK = re.compile(r"/\*|\*/")
-_ESCAPE = re.compile(r"\\(.)|''", re.DOTALL)
-_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+_ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{1,2})|([0-7]{1,3})|(.))|''", re.DOTALL)
+_ESCAPED = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
 class Unfinished(InvalidInput):
@@ -84,8 +71,15 @@ class Token(Struct, frozen=True, gc=False):
             mark = text.index("$", 1) + 1
             return text[mark:-mark]
         if text[0] in "eE":
-            return _ESCAPE.sub(lambda found: _ESCAPED.get(found[1], found[1] or "'"), text[2:-1])
+            return _ESCAPE.sub(_unescaped, text[2:-1].encode()).decode(errors="replace")
         return text[2 if text[0] in "nN" else 1 : -1].replace(text[-1] * 2, text[-1])
+
+
+def _unescaped(found: re.Match[bytes]) -> bytes:
+    """As DuckDB does in a query."""
+    if found[1] or found[2]:
+        return bytes([int(found[1] or found[2], 16 if found[1] else 8) % 256])
+    return _ESCAPED.get(found[3], found[3] or b"'")
 
 
 def place(script: str, offset: int) -> str:
@@ -126,15 +120,19 @@ def is_complete(script: str) -> bool:
     return not tokens or tokens[-1].key == ";"
 
 
+def require_size(script_bytes: int) -> None:
+    if script_bytes > MAX_SCRIPT_BYTES:
+        raise TooLarge(
+            f"the script is longer than {MAX_SCRIPT_BYTES >> 20} MiB, which is the limit. Split it."
+        )
+
+
 def _require_text(script: str) -> None:
     try:
         size = len(script) if len(script) > MAX_SCRIPT_BYTES else len(script.encode())
     except UnicodeEncodeError as error:
         raise InvalidInput(f"{place(script, error.start)}: the SQL is not UTF-8. Save it as that.") from None
-    if size > MAX_SCRIPT_BYTES:
-        raise TooLarge(
-            f"the script is longer than {MAX_SCRIPT_BYTES >> 20} MiB, which is the limit. Split it."
-        )
+    require_size(size)
     if "\0" in script:
         raise InvalidInput(
             f"{place(script, script.index(chr(0)))}: SQL cannot hold a NUL. Write it as chr(0)."
@@ -184,7 +182,7 @@ def _bracketed_name(script: str, position: int, last: Token | None) -> str | Non
     """`[orders]` is a name, while `x[i]`, `[1]` and `[a, b]` are DuckDB's."""
     if (found := _BRACKETED.match(script, position)) is None or last is None:
         return None
-    if last.key in _BEFORE_A_NAME or script.startswith(".[", found.end()):
+    if _BEFORE_A_NAME.fullmatch(last.key) or script.startswith(".[", found.end()):
         return found[0]
     is_subscript = last.end == position and (last.kind != "symbol" or nesting(last) < 0)
     return None if is_subscript or last.key == "ARRAY" or _LIST.search(found[1]) else found[0]

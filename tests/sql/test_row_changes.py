@@ -214,6 +214,20 @@ def test_joins_and_with_clauses_choose_rows(lake):
         lake.sql("UPDATE t SET n = u.n FROM u")
 
 
+def test_a_target_that_is_named_again_is_not_joined_to_every_row(lake):
+    lake.sql("CREATE TABLE t AS SELECT range AS id, 0 AS n FROM range(3); CREATE TABLE u AS SELECT 1 AS id")
+    for sql in [
+        "UPDATE t SET n = 1 FROM t JOIN u ON t.id = u.id",
+        "UPDATE t SET n = 1 FROM u JOIN main.T AS x ON x.id = u.id WHERE u.id > 0",
+        "DELETE FROM t USING t JOIN u USING (id)",
+    ]:
+        with pytest.raises(InvalidInput, match="second copy"):
+            lake.sql(sql)
+    lake.sql("UPDATE t SET n = next.id FROM t AS next WHERE t.id + 1 = next.id")
+    lake.sql("UPDATE t SET n = top FROM (SELECT max(n) + 5 AS top FROM t) WHERE n = 0")
+    assert rows(lake, "FROM t ORDER BY id") == [(0, 1), (1, 2), (2, 7)]
+
+
 @pytest.mark.parametrize("column", ["n", "rowid"])
 def test_new_rows_keep_their_order(lake, monkeypatch, column):
     monkeypatch.setattr(row_changes, "_TASK_ROWS", 3)

@@ -321,6 +321,19 @@ def test_names_and_comments_stay_text(lake):
     assert rows(lake, f"FROM a.b.[{name}]") == [(text, 21)]
 
 
+def test_a_string_means_the_same_in_a_comment_as_in_a_query(lake):
+    for text in [r"E'it\'s\n\xC3\xA9\101\b\q\\'", r"'C:\new'"]:
+        lake.sql(f"CREATE OR REPLACE TABLE a.b.t COMMENT {text} AS SELECT {text} AS text")
+        assert rows(lake, "FROM a.b.t") == [(lake.describe("a.b.t").comment,)]
+    lake.sql('ALTER TABLE a.b.t SET OPTIONS (description = """as dbt writes it""")')
+    assert lake.describe("a.b.t").comment == "as dbt writes it"
+
+
+def test_values_that_arrow_has_no_type_for_come_as_text(lake):
+    values = f"{2**128 - 1}::UHUGEINT AS a, 5::BIGNUM AS a, '101'::BIT, TIMETZ '10:00:00+02', [1]::VARIANT, 7"
+    assert rows(lake, f"SELECT {values}") == [(str(2**128 - 1), "5", "101", "10:00:00+02", "[1]", 7)]
+
+
 def test_bom_crlf_and_comments_change_nothing(lake):
     script = "\ufeff-- größe; 'x\r\nCREATE TABLE a.b.t /* 日本; /* ' */ */ AS\r\n"
     script += "SELECT\u00a01 AS n;;\r\nFROM a.b.t -- end"
