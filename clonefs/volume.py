@@ -81,13 +81,19 @@ def recover(
     endpoint: str | None = None,
     catalog: str | None = None,
     take_over: bool = False,
+    salvage: bool = False,
     progress: Progress = no_progress,
 ) -> "Recovery":
-    """Rebuild a volume from its store alone: `store`, or else the one that `directory` already names."""
+    """Rebuild a volume from its store alone: `store`, or else the one that `directory` already names.
+
+    With `salvage`, go on past damage to the journal, and report what it took.
+    """
     from clonefs.tables.repair import recovery
 
     url = None if store is None else os.fspath(store)
-    return recovery.run(_directory(directory), url, endpoint, catalog, take_over=take_over, progress=progress)
+    return recovery.run(
+        _directory(directory), url, endpoint, catalog, take_over=take_over, salvage=salvage, progress=progress
+    )
 
 
 class Volume:

@@ -132,4 +132,8 @@ def _create_container(txn: Transaction, source: Source, item: Item, exists: bool
         _create(txn, child, clone, child.item.name, present.pop(child.item.name, None), options)
     for surplus in present.values():
         lifecycle.drop(txn, surplus, recursive=True)
+    # A fresh clone has no changes, so what was dropped from the old one is not to be published.
+    for _, old in namespace.subtree(txn, clone, dropped=True) if exists else ():
+        if old.dropped is not None and old.base and not old.base.spent_by:
+            lifecycle.set_spent(txn, old.id, txn.seq)
     return clone

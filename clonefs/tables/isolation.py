@@ -175,7 +175,7 @@ class _Landing:
     def _fill(self, began: Item | None, ended: Item, current: Item) -> None:
         txn = self._txn
         name = namespace.full_name(txn, current)
-        if sum(item.dropped is None for item in items.named(txn, current.parent, current.name)) > 1:
+        if namespace.has_namesake(txn, current):
             raise Conflict(f"{name} has been made by somebody else meanwhile")
         if began and not merge.same_rights(began.attributes, ended.attributes):
             attributes = merge.rights(name, began.attributes, ended.attributes, current.attributes)

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from clonefs.catalog import items, versions
 from clonefs.catalog.entry import NOTHING, Parts
-from clonefs.catalog.items import Item, Move
+from clonefs.catalog.items import Item, Move, Stay
 from clonefs.catalog.transaction import SHARED, Snapshot, Transaction
+from clonefs.catalog.values import ItemId
 from clonefs.errors import InvalidInput, NotEmpty, NotFound, WrongLevel
 from clonefs.tables import history, names, namespace, retention
 from clonefs.tables.names import LEVELS
@@ -34,16 +35,44 @@ def mark_dropped(txn: Transaction, item: Item, *, removed: bool = False) -> Item
     return items.save(txn, item, retention.scheduled(txn, gone))
 
 
+def set_spent(txn: Transaction, clone_id: ItemId, seq: int) -> None:
+    """Say which transaction has seen to a clone's drop, so that no `publish` repeats it; 0 for none."""
+    if (clone := items.get(txn, clone_id)) and clone.base:
+        items.update(txn, clone, base=replace(clone.base, spent_by=seq))
+
+
 def revive(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
     """Bring back a dropped item's row, with its history and an empty head."""
     expires = item.expires if item.expires and item.expires > txn.now else None
     back = replace(item, parent=parent.id, name=name, dropped=None, removed=False, expires=expires)
+    # To make again what `rmdir` removed is to overwrite it, and the name has stood for it all along.
+    if not (item.removed and (item.parent, item.name) == (parent.id, name)):
+        back = replace(back, stays=_stays_until_now(txn, item))
     back = items.save(txn, item, retention.scheduled(txn, back))
     if txn.view == SHARED and item.is_table:
         versions.set_ended(txn, item.id, {item.version, item.whole_version}, None, None)
         if parent.id != item.parent:
             retention.reschedule(txn, back)
     return back
+
+
+def _stays_until_now(txn: Transaction, item: Item) -> tuple[Stay, ...]:
+    """For an item that is about to be renamed or brought back."""
+    ended = [Stay(item.dropped or txn.now, item.parent, item.name)]
+    if item.dropped is not None:
+        ended.append(Stay(txn.now, item.parent, ""))
+    # A table may keep its history for longer than its schema does.
+    kept = max(retention.of(txn, found) for _, found in namespace.subtree(txn, item, dropped=True))
+    return (*(stay for stay in item.stays if stay.until > txn.now - kept), *ended)
+
+
+def place_at(item: Item, instant: int) -> tuple[ItemId, str] | None:
+    """The parent and the name that an item had, unless it was dropped or not made yet."""
+    if instant < item.created:
+        return None
+    if stay := next((stay for stay in item.stays if instant < stay.until), None):
+        return (stay.parent, stay.name) if stay.name else None
+    return (item.parent, item.name) if item.dropped is None or instant < item.dropped else None
 
 
 def predecessor(snap: Snapshot, parent: Item, name: str) -> Item | None:
@@ -68,37 +97,38 @@ def undrop(txn: Transaction, parts: Parts, new_parts: Parts | None = None) -> It
             f" {format_duration(retention.of(txn, item))} has passed."
         )
     _require_same_level(parts, new_parts or parts)
-    return bring_back(txn, item, new_parts)
+    parent = namespace.make_parents(txn, new_parts) if new_parts else standing_for(txn, item.parent)
+    new_name = (new_parts or parts)[-1]
+    namespace.require_free(txn, parent, new_name, "Bring the dropped one back under another name, with --as.")
+    return _bring_back_into(txn, item, parent, new_name)
 
 
-def bring_back(txn: Transaction, item: Item, new_parts: Parts | None = None) -> Item:
-    parent = namespace.make_parents(txn, new_parts) if new_parts else _former_parent(txn, item)
-    name = new_parts[-1] if new_parts else item.name
-    namespace.require_free(txn, parent, name, "Bring the dropped one back under another name, with --as.")
-    return _bring_back_into(txn, item, parent, name)
-
-
-def _former_parent(txn: Transaction, item: Item) -> Item:
-    """The parent itself if it can be had, since its permissions guard the item; else its successor."""
-    parent = items.get(txn, item.parent)
-    assert parent is not None, "a parent is collected only after its children"
-    if parent.dropped is None:
-        return parent
-    above = _former_parent(txn, parent)
-    return items.child(txn, above.id, parent.name) or revive(txn, parent, above, parent.name)
+def standing_for(txn: Transaction, container_id: ItemId) -> Item:
+    """The container itself if it can be had, as its permissions guard what it held; else its successor."""
+    container = items.get(txn, container_id)
+    assert container is not None, "a parent is collected only after its children"
+    if container.dropped is None:
+        return container
+    above = standing_for(txn, container.parent)
+    return items.child(txn, above.id, container.name) or revive(txn, container, above, container.name)
 
 
 def _bring_back_into(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
     lost = _lost_with(txn, item)
-    back = items.update(txn, revive(txn, item, parent, name), made_by=txn.seq, unfinished=None)
+    back = bring_back_alone(txn, item, parent, name)
     for child in lost:
         _bring_back_into(txn, child, back, child.name)
-    if item.is_table:
-        last = versions.get(txn, item.id, item.whole_version or item.version)
-        if last:
-            back = items.update(txn, back, head=last.root, totals=last.totals, metadata=last.metadata)
-        back = history.commit(txn, back, "undrop")
     return back
+
+
+def bring_back_alone(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
+    """A table with its last whole version, or an empty schema or database. The caller sees to the name."""
+    back = items.update(txn, revive(txn, item, parent, name), made_by=txn.seq, unfinished=None)
+    if not item.is_table:
+        return back
+    if last := versions.get(txn, item.id, item.whole_version or item.version):
+        back = items.update(txn, back, head=last.root, totals=last.totals, metadata=last.metadata)
+    return history.commit(txn, back, "undrop")
 
 
 def _lost_with(snap: Snapshot, item: Item) -> list[Item]:
@@ -136,7 +166,8 @@ def move(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
         namespace.require_unprotected(txn, item, "move")
     if item.protected and item.retention is None and retention.of(txn, parent) < before:
         namespace.require_unprotected(txn, item, "shorten the retention of")
-    moved = items.update(txn, item, parent=parent.id, name=name, moved=Move(txn.seq, item.parent, item.name))
+    last, stays = Move(txn.seq, item.parent, item.name), _stays_until_now(txn, item)
+    moved = items.update(txn, item, parent=parent.id, name=name, moved=last, stays=stays)
     retention.reschedule(txn, moved, before)
     return moved
 

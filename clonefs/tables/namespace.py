@@ -131,6 +131,11 @@ def require_free(snap: Snapshot, parent: Item, name: str, hint: str = "Choose an
         raise AlreadyExists(f"{full_name(snap, taken)} already exists. {hint}")
 
 
+def has_namesake(snap: Snapshot, item: Item) -> bool:
+    """For a transaction that swaps names, and so can check them only at its end."""
+    return sum(other.dropped is None for other in items.named(snap, item.parent, item.name)) > 1
+
+
 def require_writable(snap: Snapshot, item: Item) -> None:
     if item.read_only:
         raise ReadOnly(

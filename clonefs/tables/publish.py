@@ -1,5 +1,7 @@
 """`publish`: a clone's changes go into its base, as one version of each table."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from clonefs.catalog import items, versions
@@ -24,8 +26,9 @@ def run(engine: Engine, parts: Parts, *, merging: bool, message: str) -> Landed:
 
     def work(txn: Transaction, checks: Gate) -> Landed:
         clone = namespace.find(txn, parts)
-        publication = _Publication(txn, checks, merging, message)
+        publication = _Publication(txn, checks, clone, merging, message)
         publication.publish(clone, _base_of(txn, clone))
+        publication.finish()
         return Landed(txn.seq, publication.versions)
 
     return gate.land(engine, seal, work)
@@ -42,11 +45,14 @@ def take_back(txn: Transaction, clone_id: ItemId, base: Item, seq: int, undone: 
     if base.made_by == seq:
         if link.time == base.created:
             items.update(txn, clone, base=None)
+        elif clone.dropped is not None and not link.spent_by:
+            # The base had been brought back, and is now dropped again as its clone is.
+            lifecycle.set_spent(txn, clone.id, txn.seq)
         return
     if base.dropped is not None:
         return
     now = namespace.by_id(txn, base.id)
-    if clone.moved and clone.moved.transaction < seq and _name_then(link) == base.name != now.name:
+    if _was_renamed(clone) and _name_then(link) == base.name != now.name:
         link = replace(link, name=namespace.full_name(txn, now))
     if undone and link.version < undone <= link.published:
         if link.twin == link.published:
@@ -85,63 +91,99 @@ def _name_then(link: Base) -> str:
     return link.name.split(".", 2)[-1]
 
 
+def _was_renamed(item: Item) -> bool:
+    places = {(stay.parent, stay.name) for stay in item.stays if stay.name}
+    return bool(item.moved or places - {(item.parent, item.name)})
+
+
 class _Publication:
-    def __init__(self, txn: Transaction, checks: Gate, merging: bool, message: str) -> None:
-        self._txn, self._checks = txn, checks
+    def __init__(self, txn: Transaction, checks: Gate, top: Item, merging: bool, message: str) -> None:
+        self._txn, self._checks, self._top = txn, checks, top
         self._merging, self._message = merging, message
         self.versions: dict[str, int | None] = {}
+        #: The bases of renamed clones, which stay even if another clone of them was dropped.
+        self._renamed = {
+            table.base.item
+            for _, table in namespace.tables_in(txn, top)
+            if table.base and _was_renamed(table)
+        }
+        self._paired: set[ItemId] = set()
+        #: What has taken a name that may be given up only later, and schemas that go once they are empty.
+        self._named: list[Item] = []
+        self._leaving: list[ItemId] = []
 
     def publish(self, clone: Item, base: Item) -> None:
         if clone.is_table:
             self._publish_table(self._finished(clone), base)
             return
         txn = self._txn
-        children = items.children_ever(txn, clone.id)
-        linked = {child.id: self._counterpart(child, base) for child in children}
-        still_cloned = {
-            found.id for child in children if child.dropped is None and (found := linked[child.id])
-        }
-        live_names = {child.name for child in children if child.dropped is None}
-        for child in children:
-            gone = linked[child.id] if child.dropped is not None else None
-            if gone and gone.dropped is None and gone.id not in still_cloned:
-                self._drop(child, gone, replaced=child.name in live_names)
-        live = [child for child in children if child.dropped is None]
-        self._rename([(child, found) for child in live if (found := linked[child.id])], base)
+        live = items.children(txn, clone.id)
+        linked = {child.id: found for child in live if (found := self._counterpart(child, base.id))}
+        self._publish_drops(clone, base.id, {found.id for found in linked.values()})
+        self._rename([(child, linked[child.id]) for child in live if child.id in linked], base)
         for child in (namespace.by_id(txn, child.id) for child in live):
-            counterpart = linked[child.id]
-            if counterpart is None:
+            if (counterpart := linked.get(child.id)) is None:
                 self._add(child, base)
             elif counterpart.dropped is None:
                 self.publish(child, namespace.by_id(txn, counterpart.id))
             elif not child.is_table or (child.base and self._finished(child).version != child.base.fork):
                 _base_of(txn, child)
 
-    def _counterpart(self, child: Item, base: Item) -> Item | None:
+    def _publish_drops(self, clone: Item, base: ItemId | None, still_cloned: Collection[ItemId] = ()) -> None:
+        dropped = [child for child in items.children_ever(self._txn, clone.id) if child.dropped is not None]
+        # A table may have been cloned and dropped several times, and the last of them counts.
+        for child in sorted(dropped, key=lambda child: -(child.dropped or 0)):
+            gone = self._counterpart(child, base)
+            if not child.is_table:
+                self._publish_drops(child, gone and gone.id)
+            if gone and gone.id not in still_cloned and gone.id not in self._renamed:
+                self._drop(child, gone)
+
+    def finish(self) -> None:
+        txn = self._txn
+        for schema in self._leaving:
+            if not items.children(txn, schema, limit=1):
+                lifecycle.drop(txn, namespace.by_id(txn, schema))
+        for item in self._named:
+            if namespace.has_namesake(txn, item):
+                raise Conflict(
+                    f"{namespace.full_name(txn, item)} exists, and what would take its name is not its clone,"
+                    " so nothing was published. Rename or drop one of them."
+                )
+
+    def _counterpart(self, child: Item, base: ItemId | None) -> Item | None:
         """A clone that was made under another name, as a backup is, stands for nothing in the base."""
-        if child.base is None or not (child.moved or child.name == _name_then(child.base)):
+        link = child.base
+        if link is None or link.spent_by or not (_was_renamed(child) or child.name == _name_then(link)):
             return None
-        found = items.get(self._txn, child.base.item)
-        return found if found and found.parent == base.id else None
+        found = items.get(self._txn, link.item)
+        return found if found and (found.parent == base or self._has_left(child, found.parent)) else None
+
+    def _has_left(self, table: Item, base_schema: ItemId) -> bool:
+        """Whether a table was moved, inside the database that is published, out of this schema's clone."""
+        txn, top = self._txn, self._top
+        left = (items.get(txn, stay.parent) for stay in table.stays if stay.parent != table.parent)
+        return any(
+            schema and schema.parent == top.id and schema.base and schema.base.item == base_schema
+            for schema in left
+        ) and any(schema.id == base_schema for schema in items.children(txn, _base_of(txn, top).id))
 
     def _rename(self, pairs: list[tuple[Item, Item]], parent: Item) -> None:
         """Give the base's tables the names that their clones have been given. They may have been swapped."""
-        txn, renamed = self._txn, []
-        if len({base.id for _, base in pairs}) < len(pairs):
-            name = namespace.full_name(txn, parent)
-            raise Conflict(f"one table of {name} has two clones here, so nothing was published. Drop one.")
+        txn = self._txn
         for clone, base in pairs:
             assert clone.base is not None
-            if clone.name == _name_then(clone.base) or base.dropped is not None:
+            if base.id in self._paired:
+                name = namespace.full_name(txn, base)
+                raise Conflict(f"{name} has two clones here, so nothing was published. Drop one.")
+            self._paired.add(base.id)
+            if base.dropped is not None or (clone.name, base.parent) == (_name_then(clone.base), parent.id):
                 continue
             if base.name not in (_name_then(clone.base), clone.name):
                 raise Conflict(f"both sides have renamed {clone.base.name}, so nothing was published.")
-            renamed.append(base := lifecycle.move(txn, base, parent, clone.name))
-            items.update(txn, clone, base=replace(clone.base, name=namespace.full_name(txn, base)))
-        for base in renamed:
+            self._named.append(base := lifecycle.move(txn, base, parent, clone.name))
             name = namespace.full_name(txn, base)
-            if sum(other.dropped is None for other in items.named(txn, parent.id, base.name)) > 1:
-                raise Conflict(f"{name} exists already, so nothing was published. Rename or drop it.")
+            items.update(txn, clone, base=replace(clone.base, name=name))
             if base.is_table:
                 self.versions[name] = base.version
 
@@ -224,35 +266,36 @@ class _Publication:
         then = versions.get(self._txn, base.id, link.published)
         return then is None or then.metadata != base.metadata or merge.differ(self._txn, then.root, base.head)
 
-    def _drop(self, clone: Item, base: Item, *, replaced: bool) -> None:
+    def _drop(self, clone: Item, base: Item) -> None:
         """The clone's copy was dropped, so the base's goes too, unless somebody has changed it."""
         txn = self._txn
-        if not clone.is_table:
-            self.publish(clone, base)
-            if not items.children(txn, base.id, limit=1):
-                lifecycle.drop(txn, base)
-        else:
-            assert clone.base is not None
-            name = namespace.full_name(txn, base)
-            if self._has_moved(base := history.capture(txn, base), clone.base):
-                raise Conflict(
-                    f"{name} has changed, and its clone was {'replaced' if replaced else 'dropped'}, so"
-                    " nothing was published. Undrop the clone, or drop the base."
-                )
-            lifecycle.drop(txn, base)
-            self.versions[name] = None
+        assert clone.base is not None
         # Once only: a later undrop of the base must not be undone by the next publish.
-        items.update(txn, clone, base=None)
+        lifecycle.set_spent(txn, clone.id, txn.seq)
+        if base.dropped is not None or base.id in self._leaving:
+            return
+        if not clone.is_table:
+            if items.children(txn, base.id, limit=1):
+                self._leaving.append(base.id)
+            else:
+                lifecycle.drop(txn, base)
+            return
+        name = namespace.full_name(txn, base)
+        if self._has_moved(base := history.capture(txn, base), clone.base):
+            raise Conflict(
+                f"{name} has changed, and its clone was dropped, so nothing was published."
+                " Undrop the clone, or drop the base."
+            )
+        lifecycle.drop(txn, base)
+        self.versions.setdefault(name, None)
 
     def _add(self, clone: Item, parent: Item) -> None:
         """Something that the cloned schema has gained."""
         txn = self._txn
-        if taken := items.child(txn, parent.id, clone.name):
-            if clone.is_table:
-                raise Conflict(
-                    f"{namespace.full_name(txn, taken)} exists, and {namespace.full_name(txn, clone)} is not"
-                    " its clone, so nothing was published. Rename or drop one of them."
-                )
+        if not clone.is_table and (taken := items.child(txn, parent.id, clone.name)):
+            if taken.id in self._leaving:
+                self._leaving.remove(taken.id)
+                items.update(txn, clone, base=Base(taken.id, namespace.full_name(txn, taken), 0, txn.now))
             self.publish(clone, taken)
             return
         added = namespace.new_item(txn, parent, clone.name, clone.attributes)
@@ -265,6 +308,7 @@ class _Publication:
             )
         else:
             items.save(txn, None, added)
+        self._named.append(added)
         name = namespace.full_name(txn, added)
         link = Base(added.id, name, added.version, txn.now, clone.version, added.version, added.version)
         clone = items.update(txn, clone, base=link)

@@ -10,30 +10,79 @@ from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import Conflict, InvalidInput, NotFound
-from clonefs.tables import history, inspection, lifecycle, namespace, publish, retention, selection
+from clonefs.tables import (
+    history,
+    inspection,
+    lifecycle,
+    namespace,
+    permissions,
+    publish,
+    retention,
+    selection,
+)
 from clonefs.tables.names import Name, Number
 from clonefs.tables.reports import Restored
+from clonefs.tables.selection import Source
 
 
 def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
-    """A schema or database stands for those of its tables that had such a version."""
+    """A schema or database stands for the tables that it had then, and they get their names back too."""
     for name in names:
         if name.when is None:
             raise InvalidInput(f"say which version of {name} to restore: {name}@v3, a tag, or --as-of.")
-    wanted = [table for name in names for table in selection.select(txn, name).tables()]
+    tops = [selection.select(txn, name) for name in names]
+    wanted = [table for top in tops for table in top.tables()]
     if len({table.item.id for table in wanted}) < len(wanted):
         raise InvalidInput("a table is named twice. Give one version for each.")
-    restored: dict[ItemId, Restored] = {}
-    # The dropped ones first: whatever has the name of one now gets its files.
-    for table in sorted(wanted, key=lambda table: table.item.dropped is None):
-        assert table.version is not None
-        item = items.get(txn, table.item.id)
+    restored: list[Restored] = []
+    level = [(top, top.item.id) for top in tops]
+    while level:
+        for source, holder in level:
+            if source.version:
+                restored.append(_restore(txn, _taking(txn, holder, source), source.version))
+        members = [(child, holder) for source, holder in level for child in source.children if child.tables()]
+        level = _give_names_back(txn, members, restored)
+    return sorted(restored, key=lambda one: one.table)
+
+
+def _give_names_back(
+    txn: Transaction, members: list[tuple[Source, ItemId]], restored: list[Restored]
+) -> list[tuple[Source, ItemId]]:
+    """Return each to its name in this parent, unless something else keeps that. Says who has each name."""
+    holders = {source.item.id: items.child(txn, parent, source.item.name) for source, parent in members}
+    staying: set[ItemId] = set()
+    while blocked := {
+        wanted
+        for wanted, holder in holders.items()
+        if holder and wanted not in staying and (holder.id not in holders or holder.id in staying)
+    }:
+        staying |= blocked
+    named, moved = [], []
+    for source, parent_id in members:
+        holder, item = holders[source.item.id], items.get(txn, source.item.id)
         assert item is not None
-        if item.dropped is not None:
-            item = namespace.search(txn, namespace.parts_of(txn, item)) or lifecycle.bring_back(txn, item)
-        if item.id not in restored:
-            restored[item.id] = _restore(txn, item, table.version)
-    return sorted(restored.values(), key=lambda one: one.table)
+        if holder and (holder.id == item.id or item.id in staying):
+            named.append((source, holder.id))
+            continue
+        parent = namespace.by_id(txn, parent_id)
+        if item.dropped is None:
+            moved.append(lifecycle.move(txn, item, parent, source.item.name))
+        else:
+            lifecycle.bring_back_alone(txn, item, parent, source.item.name)
+        named.append((source, item.id))
+    restored += (Restored(namespace.full_name(txn, item), "rename", None) for item in moved)
+    return named
+
+
+def _taking(txn: Transaction, holder: ItemId, source: Source) -> Item:
+    """The table that gets the source's files. If it is another one, it admits nobody whom that did not."""
+    table = namespace.by_id(txn, holder)
+    if holder == source.item.id:
+        return table
+    owner = table.attributes.uid
+    attributes = permissions.narrowed(table.attributes, owner, [source.item.attributes])
+    attributes = permissions.narrowed(attributes, owner, source.gates, bits=permissions.SEARCH)
+    return namespace.set_attributes(txn, table, attributes)
 
 
 def _restore(txn: Transaction, item: Item, version: Version) -> Restored:
@@ -56,7 +105,7 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
         for found in reversed(versions.of_transaction(txn, seq))
         if found.kind == "commit"
     }
-    everything = list(items.everything(txn))
+    everything = items.everything(txn)
     affected = [
         item
         for item in everything
@@ -65,42 +114,53 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
         and (not within or any(namespace.parts_of(txn, item)[: len(top)] == top for top in within))
     ]
     affected.sort(key=lambda item: item.depth)
-    new = [item for item in affected if item.made_by == seq]
-    restored = [_unmake(txn, item) for item in new if item.is_table and item.dropped is None]
-    moved = [
-        item for item in affected if item.moved and item.moved.transaction == seq and item.dropped is None
-    ]
-    gone = [
-        item
-        for item in affected
-        if item.dropped_by == seq and item.dropped is not None and item.made_by != seq
-    ]
-    for item in moved:
-        _move_back(txn, item)
-    for item in moved:
-        back = namespace.by_id(txn, item.id)
-        if sum(other.dropped is None for other in items.named(txn, back.parent, back.name)) > 1:
-            raise _taken_again(txn, back)
-        restored.append(Restored(namespace.full_name(txn, back), "rename", None))
-    for item in reversed(new):
-        if not item.is_table and item.dropped is None and not items.children(txn, item.id, limit=1):
-            lifecycle.drop(txn, item)
-    restored += filter(None, (_undrop(txn, item) for item in gone))
+    restored = _undo_names(txn, seq, affected)
     for item in affected:
         if item.id in made and item.made_by != seq:
             table = namespace.by_id(txn, item.id)
             restored.append(_restore(txn, table, history.resolve(txn, table, Number(made[item.id] - 1))))
     if not restored:
-        raise NotFound(f"transaction {seq} changed no such table that is still kept. See `clonefs log`.")
+        raise NotFound(
+            f"transaction {seq} committed no change to such a table that is still kept. See `clonefs log`."
+            " To undo plain writes to a mount, restore a version or an instant."
+        )
     bases = {item.id: item for item in affected}
     for clone in everything:
-        if clone.base and (base := bases.get(clone.base.item)):
+        if clone.base is None:
+            continue
+        if base := bases.get(clone.base.item):
             publish.take_back(txn, clone.id, base, seq, made.get(base.id))
+        # Where a table's base stays dropped, its drop stays published.
+        if clone.base.spent_by == seq and (base or not (within and clone.is_table)):
+            lifecycle.set_spent(txn, clone.id, 0)
     return restored
 
 
-def _taken_again(txn: Transaction, item: Item) -> Conflict:
-    return Conflict(f"the name {namespace.full_name(txn, item)} is taken again. Rename that one first.")
+def _undo_names(txn: Transaction, seq: int, affected: list[Item]) -> list[Restored]:
+    """Parents come first in `affected`. Names are checked at the end, as one may be given up only later."""
+    new = [item for item in affected if item.made_by == seq and item.dropped is None]
+    gone = [item for item in affected if item.dropped is not None and item.dropped_by == seq != item.made_by]
+    restored = [_unmake(txn, item) for item in new if item.is_table]
+    for item in gone:
+        _undrop(txn, item)
+    moved = [
+        item for item in affected if item.moved and item.moved.transaction == seq and item.dropped is None
+    ]
+    for item in moved:
+        _move_back(txn, item)
+    for item in reversed(new):
+        if not item.is_table and not items.children(txn, item.id, limit=1):
+            lifecycle.drop(txn, item)
+    for item in (*moved, *gone):
+        back = namespace.by_id(txn, item.id)
+        name = namespace.full_name(txn, back)
+        if namespace.has_namesake(txn, back):
+            raise Conflict(f"the name {name} is taken again. Rename that one first.")
+        if item.dropped is None:
+            restored.append(Restored(name, "rename", None))
+        elif item.is_table:
+            restored.append(Restored(name, "undrop", item.whole_version))
+    return restored
 
 
 def _unmake(txn: Transaction, item: Item) -> Restored:
@@ -110,23 +170,12 @@ def _unmake(txn: Transaction, item: Item) -> Restored:
 
 def _move_back(txn: Transaction, item: Item) -> None:
     assert item.moved is not None
-    parent = items.get(txn, item.moved.parent)
-    if parent is None:
+    if items.get(txn, item.moved.parent) is None:
         raise NotFound(f"the schema that {namespace.full_name(txn, item)} came from is no longer kept.")
-    lifecycle.move(
-        txn, item, lifecycle.bring_back(txn, parent) if parent.dropped else parent, item.moved.name
-    )
+    lifecycle.move(txn, item, lifecycle.standing_for(txn, item.moved.parent), item.moved.name)
 
 
-def _undrop(txn: Transaction, listed: Item) -> Restored | None:
-    item = items.get(txn, listed.id)
-    assert item is not None
-    if item.dropped is not None:
-        if not retention.can_return(txn, item):
-            raise NotFound(
-                f"{namespace.full_name(txn, item)} was dropped by it, and its retention has passed."
-            )
-        if items.child(txn, item.parent, item.name):
-            raise _taken_again(txn, item)
-        lifecycle.bring_back(txn, item)
-    return Restored(namespace.full_name(txn, item), "undrop", listed.whole_version) if item.is_table else None
+def _undrop(txn: Transaction, item: Item) -> None:
+    if not retention.can_return(txn, item):
+        raise NotFound(f"{namespace.full_name(txn, item)} was dropped by it, and its retention has passed.")
+    lifecycle.bring_back_alone(txn, item, lifecycle.standing_for(txn, item.parent), item.name)

@@ -1,5 +1,7 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
+from collections import defaultdict
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -7,9 +9,10 @@ from clonefs.catalog import items, versions
 from clonefs.catalog.entry import Attributes
 from clonefs.catalog.items import Item
 from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, NotFound
-from clonefs.tables import history, namespace, retention
+from clonefs.tables import history, lifecycle, namespace, retention
 from clonefs.tables.names import LEVELS, Instant, Name, Number, Tag, When
 
 
@@ -39,48 +42,58 @@ def select(txn: Transaction, name: Name) -> Source:
         raise InvalidInput(
             f"{name} is a {LEVELS[item.depth]}, which has no version numbers. Use an instant or a tag."
         )
-    source = _select(txn, ".".join(name.parts), item, name.when)
+    source = _Selection(txn, name.when).of(".".join(name.parts), item)
     if name.when is not None and not source.tables():
         raise NotFound(f"no table of {name} has such a version. See `clonefs log {source.name}`.")
-    return replace(source, gates=tuple(parent.attributes for parent in namespace.lineage(txn, item)[1:]))
+    return replace(source, gates=_gates(txn, item))
 
 
-def _select(txn: Transaction, name: str, item: Item, when: When) -> Source:
-    if item.is_table:
-        return Source(name, *history.pick(txn, item, when))
-    children = []
-    for key, member in _by_name(item, _members_at(txn, item, when)).items():
-        child = _select(txn, f"{name}.{key}", member, when)
-        children.append(replace(child, item=replace(child.item, name=key)))
-    return Source(name, item, None, tuple(children))
+def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
+    return tuple(parent.attributes for parent in namespace.lineage(snap, item)[1:])
 
 
-def _by_name(container: Item, members: list[Item]) -> dict[str, Item]:
-    """If one was dropped and another renamed into its place since, both get the names that they had."""
-    named: dict[str, Item] = {}
-    later = []
-    for member in sorted(members, key=lambda member: (member.name, member.dropped is None, member.dropped)):
-        if named.setdefault(member.name, member) is not member:
-            later.append(member)
-    for member in later:
-        if member.moved and member.moved.parent == container.id:
-            named.setdefault(member.moved.name, member)
-    return named
+class _Selection:
+    """At an instant, a schema or database holds what it held then, under the names of that time."""
+
+    def __init__(self, txn: Transaction, when: When) -> None:
+        self._txn, self._when = txn, when
+        self._held_then: dict[ItemId, dict[str, Item]] | None = None
+
+    def of(self, name: str, item: Item) -> Source:
+        if item.is_table:
+            return Source(name, *history.pick(self._txn, item, self._when))
+        children = []
+        for key, member in sorted(self._members(item).items()):
+            child = self.of(f"{name}.{key}", member)
+            # Whoever is shut out of the place that it has moved to is shut out of its history too.
+            gates = () if member.parent == item.id else _gates(self._txn, member)
+            children.append(replace(child, item=replace(child.item, name=key), gates=gates))
+        return Source(name, item, None, tuple(children))
+
+    def _members(self, container: Item) -> dict[str, Item]:
+        txn, when = self._txn, self._when
+        if isinstance(when, Instant):
+            if self._held_then is None:
+                self._held_then = _held_at(txn, when.time)
+            held = self._held_then.get(container.id, {})
+            return {key: one for key, one in held.items() if not one.is_table or _had_version(txn, one, when)}
+        return {
+            child.name: child
+            for child in items.children(txn, container.id)
+            if not child.is_table
+            or when is None
+            or (when.tag in child.tags if isinstance(when, Tag) else child.whole_version)
+        }
 
 
-def _members_at(txn: Transaction, container: Item, when: When) -> list[Item]:
-    """The children that have a state at `when`: for an instant, also those dropped since."""
-    if isinstance(when, Instant):
-        alive = [
-            child
-            for child in items.children_ever(txn, container.id)
-            if child.created <= when.time < (child.dropped or txn.now + 1)
-        ]
-        return [child for child in alive if not child.is_table or _had_version(txn, child, when)]
-    children = items.children(txn, container.id)
-    if isinstance(when, Tag):
-        return [child for child in children if not child.is_table or when.tag in child.tags]
-    return [child for child in children if not child.is_table or when is None or child.whole_version]
+def _held_at(snap: Snapshot, instant: int) -> dict[ItemId, dict[str, Item]]:
+    """Every item by its parent and name of that time. It may have moved to anywhere since."""
+    held: defaultdict[ItemId, dict[str, Item]] = defaultdict(dict)
+    # In the order of their making: one that `rmdir` removed may have been absent, and a younger one there.
+    for item in items.everything(snap):
+        if item.depth and (place := lifecycle.place_at(item, instant)):
+            held[place[0]][place[1]] = item
+    return held
 
 
 def _had_version(snap: Snapshot, table: Item, when: Instant) -> bool:

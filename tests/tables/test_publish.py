@@ -1,11 +1,14 @@
 """Write, audit, publish."""
 
+import random
+from contextlib import suppress
+
 import pytest
 import synthetic
 from lakes import command, contents, import_files, put, remove
 
 from clonefs.catalog import nodes
-from clonefs.errors import Conflict, InvalidInput, NotFound
+from clonefs.errors import AlreadyExists, Conflict, InvalidInput, NotFound
 
 
 @pytest.fixture
@@ -103,6 +106,7 @@ def test_a_publish_that_was_undone_can_be_made_again(lake):
     put(lake, "dev.s.a", "new", b"new")
     lake.rename("dev.s.b", "dev.s.renamed")
     import_files(lake, "dev.s.added", {"f": b"f"})
+    lake.drop("dev.s.c")
     before, audited = state(lake, "prod.s"), state(lake, "dev.s")
     lake.restore(before=lake.publish("dev.s").transaction)
     assert state(lake, "prod.s") == before
@@ -126,3 +130,62 @@ def test_undoing_the_undoing_leaves_nothing_to_publish(lake):
     undoing = lake.restore(before=lake.publish("dev.s").transaction)
     lake.restore(before=undoing.transaction)
     assert lake.publish("dev.s").versions == {}
+
+
+@pytest.mark.parametrize("undoings", [0, 2])
+def test_a_drop_is_published_once(lake, undoings):
+    lake.drop("dev.s.c")
+    transaction = lake.publish("dev.s").transaction
+    for _ in range(undoings):
+        transaction = lake.restore(before=transaction).transaction
+    lake.undrop("prod.s.c")
+    assert lake.publish("dev.s").versions == {}
+
+
+def test_a_table_whose_clone_was_dropped_twice_is_dropped_once(lake):
+    lake.drop("dev.s.a")
+    put(lake, "prod.s.a", "later", b"x")
+    lake.clone("prod.s.a", "dev.s.a")
+    lake.drop("dev.s.a")
+    assert lake.publish("dev.s").versions == {"prod.s.a": None}
+    assert lake.fsck().problems == []
+
+
+def test_a_clone_that_was_replaced_has_nothing_to_publish(lake):
+    lake.drop("prod.s.a")
+    lake.clone("prod.s", "dev.s", replace=True)
+    lake.undrop("prod.s.a")
+    assert lake.publish("dev.s").versions == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_database_ends_up_as_its_clone_whatever_was_done_to_the_names(make_volume, seed):
+    def tables_of(top):
+        return {table.name.removeprefix(top): contents(lake, table.name) for table in lake.ls(top)}
+
+    lake, choose = make_volume("other"), random.Random(seed).choice
+    schemas = ["dev.s", "dev.t", "dev.u"]
+    tables = [f"{schema}.{name}" for schema in schemas for name in "ab"]
+    for name in tables[:4]:
+        import_files(lake, name.replace("dev", "prod"), {"f": name.encode()})
+    lake.clone("prod", "dev")
+    changes = [
+        lambda: lake.rename(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(schemas), choose(schemas)),
+        lambda: lake.rename(choose(schemas), choose(schemas)),
+        lambda: lake.drop(choose(tables + schemas), recursive=True),
+        lambda: lake.undrop(choose(tables), choose(tables)),
+        lambda: import_files(lake, choose(tables), {"f": b"%d" % choose(range(999))}, replace=True),
+    ]
+    for _ in range(8):
+        for _ in range(5):
+            with suppress(NotFound, AlreadyExists):
+                choose(changes)()
+        before, landed = tables_of("prod"), lake.publish("dev")
+        assert tables_of("prod") == tables_of("dev")
+        if landed.versions and choose([True, False]):
+            lake.restore(before=landed.transaction)
+            assert tables_of("prod") == before
+            lake.publish("dev")
+            assert tables_of("prod") == tables_of("dev")

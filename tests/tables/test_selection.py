@@ -1,0 +1,96 @@
+"""A schema or database as of an instant has the names of that instant."""
+
+import random
+import stat
+from contextlib import suppress
+
+import pytest
+from instants import now
+from lakes import contents, import_files, put
+
+from clonefs.errors import AlreadyExists, NotFound
+from clonefs.tables import namespace, permissions
+
+
+def everything(lake, top):
+    return {table.name.removeprefix(f"{top}."): contents(lake, table.name) for table in lake.ls(top)}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, seed):
+    choose = random.Random(seed).choice
+    schemas = ["prod.s", "prod.t", "other.s"]
+    tables = [f"{schema}.{name}" for schema in schemas for name in "ab"]
+    for name in tables[::2]:
+        import_files(lake, name, {"f": name.encode()})
+    changes = [
+        lambda: lake.rename(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(schemas), choose(schemas)),
+        lambda: lake.rename(choose(schemas), choose(schemas)),
+        lambda: lake.drop(choose(tables + schemas), recursive=True),
+        lambda: lake.undrop(choose(tables + schemas)),
+        lambda: lake.undrop(choose(tables), choose(tables)),
+        lambda: import_files(lake, choose(tables), {"f": b"%d" % len(states)}, replace=True),
+    ]
+    states = []
+    while len(states) < 20:
+        with suppress(NotFound, AlreadyExists):
+            choose(changes)()
+            states.append((now(lake), everything(lake, "prod")))
+    states = [(instant, state) for instant, state in states if state]
+    for number, (instant, state) in enumerate(states):
+        lake.clone("prod", f"copy{number}", as_of=instant)
+        assert everything(lake, f"copy{number}") == state
+    last = everything(lake, "prod"), everything(lake, "other")
+    for instant, state in states[::3]:
+        restoring = lake.restore("prod", as_of=instant)
+        assert state.items() <= everything(lake, "prod").items()
+        lake.restore(before=restoring.transaction)
+        assert (everything(lake, "prod"), everything(lake, "other")) == last
+
+
+def test_a_restore_swaps_tables_back_with_their_history(lake):
+    for name in "ab":
+        import_files(lake, f"prod.s.{name}", {"f": name.encode()})
+    instant = now(lake)
+    lake.swap("prod.s.a", "prod.s.b")
+    put(lake, "prod.s.a", "f", b"bad")
+    actions = [(one.table, one.action) for one in lake.restore("prod.s", as_of=instant).tables]
+    assert actions == [(f"prod.s.{name}", action) for name in "ab" for action in ("rename", "restore")]
+    assert [contents(lake, f"prod.s.b{at}")["f"] for at in ("", "@v1", "@v2")] == [b"b", b"b", b"bad"]
+
+
+def test_a_table_that_has_moved_behind_a_closed_door_is_not_cloned_or_restored_open(lake):
+    def close(txn):
+        vault = namespace.find(txn, ("vault",))
+        namespace.set_attributes(txn, vault, permissions.with_mode(vault.attributes, 0o700))
+
+    def others_may_enter(name):
+        mode = lake.engine.read(lambda snap: namespace.find(snap, tuple(name.split(".")))).attributes.mode
+        return bool(mode & stat.S_IXOTH)
+
+    for name in ("prod.s.secret", "prod.s.open", "vault.s.secret"):
+        import_files(lake, name, {"f": name.encode()})
+    instant = now(lake)
+    lake.swap("prod.s.secret", "vault.s.secret")
+    lake.engine.write(close)
+    lake.clone("prod", "dev", as_of=instant)
+    lake.restore("prod", as_of=instant)
+    for top in ("dev", "prod"):
+        assert contents(lake, f"{top}.s.secret") == {"f": b"prod.s.secret"}
+        assert (others_may_enter(f"{top}.s.open"), others_may_enter(f"{top}.s.secret")) == (True, False)
+
+
+def test_old_names_are_kept_for_as_long_as_a_table_below_them_needs(lake):
+    import_files(lake, "prod.first.t", {"f": b"1"})
+    lake.set("prod.first.t", retention="30d")
+    instant = now(lake)
+    lake.rename("prod.first", "prod.second")
+    lake.clock.advance(days=20)
+    lake.rename("prod.second", "prod.third")
+    lake.clone("prod", "dev", as_of=instant)
+    assert list(everything(lake, "dev")) == ["first.t"]
+    lake.clock.advance(days=31)
+    lake.rename("prod.third", "prod.fourth")
+    assert len(lake.engine.read(lambda snap: namespace.find(snap, ("prod", "fourth"))).stays) == 1
