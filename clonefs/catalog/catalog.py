@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from threading import Lock
+from threading import Lock, RLock
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -32,6 +32,7 @@ from clonefs.errors import AlreadyExists, CatalogUnavailable, Superseded
 
 T = TypeVar("T")
 _IDLE_CONNECTIONS = 8
+_FORK_WAITS_SECONDS = 5
 _NOBODY = Actor()
 
 
@@ -227,19 +228,28 @@ class Catalog:
 
     @contextmanager
     def _connection(self, *, write: bool) -> Iterator[Connection]:
-        db = self._begin(write=write)
+        user = object()
         try:
-            yield db
-        finally:
+            with _no_fork:
+                _users.add(user)
+            db = self._begin(write=write)
             try:
-                db.rollback()
-            except CatalogUnavailable:
-                db.close()
-            else:
-                self._idle.append(db)
-                if len(self._idle) > _IDLE_CONNECTIONS:
-                    with suppress(IndexError):
-                        self._idle.popleft().close()
+                yield db
+            finally:
+                self._give_back(db)
+        finally:
+            _users.discard(user)
+
+    def _give_back(self, db: Connection) -> None:
+        try:
+            db.rollback()
+        except CatalogUnavailable:
+            db.close()
+        else:
+            self._idle.append(db)
+            if len(self._idle) > _IDLE_CONNECTIONS:
+                with suppress(IndexError):
+                    self._idle.popleft().close()
 
     def _begin(self, *, write: bool) -> Connection:
         while True:
@@ -261,23 +271,29 @@ class Catalog:
 
 
 _open_catalogs: WeakSet[Catalog] = WeakSet()
-_inherited: list[Connection] = []
+#: One for each connection that is in use. None is added while a fork holds the lock.
+_users: set[object] = set()
+_no_fork = RLock()
 
 
 def _before_fork() -> None:
     """Two processes on one connection would read each other's replies, or trust each other's locks."""
+    _no_fork.acquire()
+    deadline = time.monotonic() + _FORK_WAITS_SECONDS
+    while _users and time.monotonic() < deadline:
+        time.sleep(0.001)
     for catalog in list(_open_catalogs):
         catalog.close()
 
 
 def _in_forked_child() -> None:
+    _users.clear()
     for catalog in _open_catalogs:
-        # Kept, as closing them would end them for the parent too.
-        _inherited.extend(catalog._idle)
         catalog._start()
+    _no_fork.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_in_forked_child)
 
 
 def _save_volume(snap: Snapshot) -> None:

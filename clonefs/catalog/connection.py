@@ -11,6 +11,9 @@ Row = tuple[Any, ...]
 
 #: How long a caller waits for the write lock, or for a server that has gone away.
 PATIENCE_SECONDS = 30.0
+#: How long `Database.erase_deleted` waits for readers.
+READERS_SECONDS = 5.0
+HELD_BY_READER = "a reader is still using them"
 _IDS_PER_STATEMENT = 1000
 STREAMED_ROWS = 500
 
@@ -70,6 +73,9 @@ class Database(Protocol):
 
     def scrub(self) -> bool:
         """Rewrite the database's files without what was deleted. False if a reader prevents it."""
+
+    def erase_deleted(self) -> str | None:
+        """Rewrite the database's files without what was deleted, or say what prevents it."""
 
 
 def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
@@ -10,26 +11,54 @@ from urllib.parse import unquote
 import psycopg
 import tenacity
 
-from clonefs.catalog.connection import PATIENCE_SECONDS, STREAMED_ROWS, ConnectionLost, Row, batched
+from clonefs.catalog.connection import (
+    HELD_BY_READER,
+    PATIENCE_SECONDS,
+    READERS_SECONDS,
+    STREAMED_ROWS,
+    ConnectionLost,
+    Row,
+    batched,
+)
 from clonefs.errors import CatalogUnavailable, InvalidInput
 
 _WRITE_LOCK = int.from_bytes(b"clonefs")
 # A writer that is paused or cut off must not keep the other hosts waiting for longer.
 _IDLE_WRITER_SECONDS = 10
-_SETTINGS = (
-    "SET search_path = clonefs; SET synchronous_commit = on; SET jit = off;"
+#: Set for each transaction: behind a pooler, a session's settings are lost, or reach its other clients.
+_SETTINGS = {
+    "search_path": "clonefs",
+    "synchronous_commit": "on",
+    "jit": "off",
     # Every query has an index; a plan made while a table was tiny would go on scanning it.
-    f" SET enable_seqscan = off; SET lock_timeout = '{PATIENCE_SECONDS:.0f}s';"
-    f" SET tcp_user_timeout = '{_IDLE_WRITER_SECONDS}s'; SET client_encoding = 'UTF8'"
-)
+    "enable_seqscan": "off",
+    # A limit that is meant for the server's other users would end every `recover` and `fsck`.
+    "statement_timeout": "0",
+    "lock_timeout": f"{PATIENCE_SECONDS:.0f}s",
+    "tcp_user_timeout": f"{_IDLE_WRITER_SECONDS}s",
+}
+_SET_ALL = "".join(f"SET LOCAL {name} = '{value}'; " for name, value in _SETTINGS.items())
 _ROWS_PER_INSERT = 500
-_DEAD_PEER = {
+_DEFAULT_OPTIONS = {
+    # A standby may lag, and then shows files whose data has been collected.
+    "target_session_attrs": "primary",
     "connect_timeout": 5,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
     "keepalives_count": 5,
     "tcp_user_timeout": 15_000,
 }
+_TABLES_WITH_PATHS = ("entries", "objects", "transactions", "records", "items", "versions")
+# Nobody is held up meanwhile, and a standby reports its snapshots only every 10 s.
+_OLDER_SNAPSHOTS_SECONDS = 15.0
+# A rewrite keeps every row that a session, a standby or a replication slot may still see.
+_OLDER_SNAPSHOTS = (
+    "SELECT 1 FROM (SELECT backend_xmin FROM pg_stat_activity"
+    " WHERE (datname = current_database() OR datname IS NULL)"
+    " AND backend_type IS DISTINCT FROM 'autovacuum worker'"
+    " UNION ALL SELECT xmin FROM pg_replication_slots) AS held"
+    " WHERE age(backend_xmin) > age(CAST(? AS text)::xid)"
+)
 _typed_urls: dict[str, str] = {}
 
 
@@ -90,12 +119,17 @@ class PostgresDatabase:
         return PostgresConnection(connection, self.location)
 
     def _open(self) -> psycopg.Connection[Row]:
-        options = _DEAD_PEER | psycopg.conninfo.conninfo_to_dict(self._url)
+        options = _DEFAULT_OPTIONS | psycopg.conninfo.conninfo_to_dict(self._url)
         connection = psycopg.connect(
-            psycopg.conninfo.make_conninfo("", **options), autocommit=True, cursor_factory=psycopg.RawCursor
+            psycopg.conninfo.make_conninfo("", **options),
+            client_encoding="UTF8",
+            autocommit=True,
+            cursor_factory=psycopg.RawCursor,
         )
         connection.server_cursor_factory = psycopg.RawServerCursor
-        connection.execute(_SETTINGS)
+        # A pooler makes up a process id, and may send the next transaction where nothing was prepared.
+        if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+            connection.prepare_threshold = None
         return connection
 
     def identity(self) -> str:
@@ -119,18 +153,31 @@ class PostgresDatabase:
         return f"the schema {schema} of {self.location}"
 
     def scrub(self) -> bool:
+        return not self.erase_deleted()
+
+    def erase_deleted(self) -> str | None:
         with closing(self.connect()) as connection:
-            # Everybody else queues behind a statement that waits for its lock.
-            connection.run("SET lock_timeout = '5s'")
+            [(now,)] = connection.rows("SELECT (txid_current() % 4294967296)::text")
+            deadline = time.monotonic() + _OLDER_SNAPSHOTS_SECONDS
+            while connection.rows(_OLDER_SNAPSHOTS, (now,)):
+                if time.monotonic() > deadline:
+                    return HELD_BY_READER
+                time.sleep(0.05)
             try:
-                connection.run(
-                    "VACUUM (FULL, ANALYZE) entries, objects, transactions, records, items, versions"
-                )
+                for table in _TABLES_WITH_PATHS:
+                    # Not VACUUM FULL, which passes over the tables of another role and calls that success.
+                    # Everybody else queues behind a statement that waits for its lock.
+                    connection.run(
+                        f"BEGIN; {_SET_ALL} SET LOCAL lock_timeout = '{READERS_SECONDS}s';"
+                        f" CLUSTER {table} USING {table}_pkey; ANALYZE {table}; COMMIT"
+                    )
             except CatalogUnavailable as error:
                 if isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
-                    return False
+                    return HELD_BY_READER
+                if isinstance(error.__cause__, psycopg.errors.InsufficientPrivilege):
+                    return "only the role that owns its tables may do that"
                 raise
-        return True
+        return None
 
 
 class PostgresConnection:
@@ -138,6 +185,7 @@ class PostgresConnection:
         self._db = connection
         self._location = location
         self._cursors = itertools.count()
+        self._only_reads = False
 
     def rows(self, sql: str, params: Sequence[object] = ()) -> list[Row]:
         with self._explaining():
@@ -166,11 +214,16 @@ class PostgresConnection:
         )
 
     def begin_read(self) -> None:
-        self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        self._only_reads = True
+        self.run(
+            f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SET_ALL}"
+            " SET LOCAL idle_in_transaction_session_timeout = 0"
+        )
 
     def begin_write(self) -> None:
+        self._only_reads = False
         self.run(
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SET_ALL}"
             f" SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_WRITER_SECONDS}s';"
             f" SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
         )
@@ -181,7 +234,11 @@ class PostgresConnection:
 
     def rollback(self) -> None:
         with self._explaining():
-            self._db.rollback()
+            # At a rollback psycopg discards every prepared statement, in a round trip of its own.
+            if self._only_reads:
+                self._db.commit()
+            else:
+                self._db.rollback()
 
     def close(self) -> None:
         self._db.close()

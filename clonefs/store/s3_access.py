@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from clonefs.errors import InvalidInput
+from clonefs.forks import reset_in_child
 
 if TYPE_CHECKING:
     from botocore.credentials import Credentials
@@ -70,6 +71,11 @@ class Access:
         self._bucket_region: str | None = None
         self._plain_route: Route | None = None
         self._session: Session | None = None
+        reset_in_child(self, Access._leave_to_parent)
+
+    def _leave_to_parent(self) -> None:
+        """Two processes on one kept-alive connection would each take the other's bytes for their own."""
+        self._lock, self._session = threading.Lock(), None
 
     def route(self) -> Route:
         if self._session is None:

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Event, RLock, Thread
-from weakref import WeakSet
 
 from clonefs.catalog import leases
 from clonefs.catalog.catalog import Catalog
@@ -17,6 +16,7 @@ from clonefs.catalog.leases import Holder, LeaseRow
 from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import LeaseId
 from clonefs.errors import ClonefsError
+from clonefs.forks import reset_in_child
 
 log = logging.getLogger("clonefs")
 POLL_SECONDS = 0.5
@@ -65,7 +65,7 @@ class Lease:
         self._state = RLock()
         self._renewing = RLock()
         self._closed = Event()
-        _leases.add(self)
+        reset_in_child(self, Lease._leave_to_parent)
 
     def _leave_to_parent(self) -> None:
         """A forked child takes a lease of its own: renewing its parent's would replace the parent's pins."""
@@ -154,17 +154,6 @@ class Lease:
                 self.catch_up()
             except ClonefsError as error:
                 log.info("cannot renew the lease: %s", error)
-
-
-_leases: WeakSet[Lease] = WeakSet()
-
-
-def _in_forked_child() -> None:
-    for lease in _leases:
-        lease._leave_to_parent()
-
-
-os.register_at_fork(after_in_child=_in_forked_child)
 
 
 def _take_one(counter: Counter[int], key: int) -> None:

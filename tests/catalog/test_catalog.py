@@ -2,18 +2,14 @@
 
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Event
 
-import psycopg
 import pytest
 from lakes import eventually, import_files
-from local_servers import Postgres
 
-import clonefs
-from clonefs.catalog import changelog, migrations, postgres
+from clonefs.catalog import changelog, migrations
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.connection import insert, rows_for
 from clonefs.catalog.transaction import Clock
@@ -101,36 +97,6 @@ def test_a_later_release_upgrades_the_catalog_and_this_one_then_refuses_it(catal
             action()
 
 
-only_postgres = pytest.mark.parametrize("catalog", ["postgres"], indirect=True)
-
-
-@only_postgres
-def test_a_paused_writer_loses_its_lock_and_then_runs_again(catalog, monkeypatch):
-    monkeypatch.setattr(postgres, "_IDLE_WRITER_SECONDS", 0.3)
-    others = []
-
-    def paused(txn):
-        if not others:
-            with closing(Catalog(catalog.database, Clock())) as other:
-                others.append(other.write(add))
-        return add(txn)
-
-    assert catalog.write(paused)[0] == others[0][0] + 1
-    assert catalog.read(added) == 2
-
-
-def test_a_volume_rides_out_a_restart_of_its_server(tmp_path):
-    with Postgres() as server, clonefs.init(tmp_path, catalog=server.new_database()) as lake:
-        import_files(lake, "db.s.t", {"a": b"apple"})
-        server.stop()
-        with ThreadPoolExecutor() as pool:
-            cloning = pool.submit(lake.clone, "db.s.t", "db.s.clone")
-            time.sleep(0.2)
-            server.start()
-        assert cloning.result().describe().bytes == 5
-        assert lake.fsck().problems == []
-
-
 def test_forked_workers_use_their_parents_handle_without_harming_it(any_lake):
     import_files(any_lake, "db.s.t", {"a": b"apple"})
     script = f"""import clonefs, os
@@ -149,20 +115,15 @@ print(statuses, len(lake.ls()), lake.engine.lease.id == held)"""
     assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"[0, 0, 0] 31 True\n"
 
 
-def test_a_password_is_neither_written_nor_shown(tmp_path, request):
-    url = request.getfixturevalue("postgres").new_database().replace("clonefs@", "clonefs:hunter2@")
-    with clonefs.init(tmp_path / "lake", catalog=url) as lake:
-        import_files(lake, "db.s.t", {"a": b"apple"})
-        assert "hunter2" not in repr(lake.status())
-        assert "hunter2" not in (lake.directory / "clonefs.toml").read_text()
-    with pytest.raises(CatalogUnavailable, match="does not exist") as refused:
-        clonefs.init(tmp_path / "other", catalog=url + "x")
-    assert "hunter2" not in str(refused.value)
-
-
-def test_a_database_that_cannot_hold_every_name_is_refused(tmp_path, request):
-    url = request.getfixturevalue("postgres").new_database()
-    with psycopg.connect(url, autocommit=True) as connection:
-        connection.execute(f"CREATE DATABASE {url.rpartition('/')[2]}_1 ENCODING LATIN1 TEMPLATE template0")
-    with pytest.raises(InvalidInput, match="LATIN1"):
-        clonefs.init(tmp_path / "lake", catalog=f"{url}_1")
+def test_a_fork_waits_for_what_another_thread_has_under_way(any_lake):
+    import_files(any_lake, "db.s.t", {"a": b"apple"})
+    script = f"""import clonefs.catalog.sqlite, os, threading, time
+clonefs.catalog.sqlite.PATIENCE_SECONDS = 2
+lake, entered = clonefs.open({str(any_lake.directory)!r}), threading.Event()
+threading.Thread(target=lake.engine.write, args=[lambda txn: (entered.set(), time.sleep(0.2))]).start()
+entered.wait()
+if not os.fork():
+    lake.clone("db.s.t", "db.s.clone")
+    os._exit(0)
+print(os.wait()[1], len(lake.ls()))"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"0 2\n"

@@ -162,3 +162,17 @@ def test_a_bucket_in_another_region_is_followed(faulty_minio):
     assert store.get("key") == b"x"
     (sent,) = faulty_minio.requests
     assert "/eu-west-1/" in sent.headers["authorization"]
+
+
+def test_forked_workers_never_get_each_others_bytes(minio):
+    script = f"""import os
+from clonefs.store.locate import open_store
+store = open_store({minio.new_bucket()!r}, {minio.endpoint!r})
+for key in "abc":
+    store.put(key, key.encode() * 1000)
+store.stat("a")
+for key in "abc":
+    if not os.fork():
+        os._exit(sum(store.get(key) != key.encode() * 1000 for _ in range(20)))
+print([os.wait()[1] for _ in "abc"])"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"[0, 0, 0]\n"
