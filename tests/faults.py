@@ -97,6 +97,10 @@ class FaultyStore:
             remaining |= self._faults.around("delete", key, lambda key=key: self._store.delete([key]))
         return remaining
 
+    def empty(self, keys):
+        for key in keys:
+            self._faults.around("empty", key, lambda key=key: self._store.empty([key]))
+
     def __getattr__(self, action):
         def request(*args):
             key = next((arg for arg in args if isinstance(arg, str)), "")

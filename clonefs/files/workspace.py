@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from clonefs.store.directory import _sync_folder as sync_path
+from clonefs.store.directory import sync_path
 
 #: Bytes that could not be stored wait here for their owner, and are never cleared.
 KEPT = "kept"

@@ -1,6 +1,7 @@
 """A store in a local directory: one file a key, whole and on disk before it has its name."""
 
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -58,6 +59,21 @@ class DirectoryStore:
             else:
                 file.write(source)
 
+    def empty(self, keys: Sequence[str]) -> None:
+        self._require_anchor()
+        paths = [self._path(key) for key in keys]
+        folders = {os.path.dirname(path) for path in paths}
+        with _explained("write to", self._root):
+            for folder in folders:
+                self._make_folder(folder)
+            for path in paths:
+                # Not truncated, which would reach into a backup made of hard links.
+                unfinished = _unfinished_path(path)
+                os.close(self._open_with_mode(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+                os.replace(unfinished, path)
+            for folder in folders:
+                sync_path(folder)
+
     def create(self, key: str, data: bytes) -> None:
         with self._writing(key, _link_if_free) as file:
             file.write(data)
@@ -85,7 +101,7 @@ class DirectoryStore:
         # The caller forgets these keys next, so one that came back after a crash would stay for ever.
         with _explained("delete from", self._root):
             for folder in folders:
-                _sync_folder(folder)
+                sync_path(folder)
         return remaining
 
     def abort_uploads(self, key: str) -> None:
@@ -124,19 +140,19 @@ class DirectoryStore:
             self._require_anchor()
         path = self._path(key)
         folder = os.path.dirname(path)
-        unfinished = _unfinished_stem(path) + os.urandom(8).hex()
+        unfinished = _unfinished_path(path)
         with _explained("write", path):
             self._make_folder(folder)
             try:
                 with open(unfinished, "xb", opener=self._open_with_mode) as file:
                     yield file
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_to_disk(file.fileno())
                 give_name(unfinished, path)
             finally:
                 Path(unfinished).unlink(missing_ok=True)
                 # Also after `KeyTaken`: the caller relies on a key whose writer may not have synced yet.
-                _sync_folder(folder)
+                sync_path(folder)
 
     def _require_anchor(self) -> None:
         # What is written to the bare mount point of a disk vanishes when the disk comes back.
@@ -160,7 +176,7 @@ class DirectoryStore:
         with suppress(FileExistsError):
             os.mkdir(folder, self._folder_mode if len(folder) >= len(self._root) else 0o777)
         # Whoever made it first may not have synced yet.
-        _sync_folder(parent)
+        sync_path(parent)
         self._durable_folders.add(folder)
 
 
@@ -195,6 +211,10 @@ def _unfinished_stem(path: str) -> str:
     return os.path.join(folder, f"{UNFINISHED}{zlib.crc32(os.fsencode(name)):08x}-")
 
 
+def _unfinished_path(path: str) -> str:
+    return _unfinished_stem(path) + os.urandom(8).hex()
+
+
 def _link_if_free(unfinished: str, path: str) -> None:
     try:
         os.link(unfinished, path)
@@ -202,10 +222,22 @@ def _link_if_free(unfinished: str, path: str) -> None:
         raise KeyTaken(f"{path} already exists.") from None
 
 
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_to_disk(descriptor: int) -> None:
+    """`fsync`, to the disk itself."""
+    os.fsync(descriptor)
+    # On macOS that leaves the bytes in the drive's cache. A network share has none to flush.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+
+
+def sync_path(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_to_disk(descriptor)
     finally:
         os.close(descriptor)
 

@@ -2,16 +2,17 @@
 
 import re
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Lock
 from typing import NoReturn
 
 from clonefs.catalog import records
 from clonefs.catalog.catalog import Catalog
+from clonefs.catalog.connection import batched
 from clonefs.catalog.transaction import Snapshot, Transaction, VolumeRow
 from clonefs.errors import KeyMissing, KeyTaken, StoreError, Superseded
 from clonefs.files.workspace import Workspace
+from clonefs.forks import reset_in_child
 from clonefs.store.interface import Listed, Store
 
 RECORDS = "journal"
@@ -19,6 +20,7 @@ CHECKPOINTS = "checkpoints"
 #: In a checkpoint, the length before each piece. A length of zero ends it.
 FRAME = struct.Struct("<Q")
 _FEWEST_RECORDS_PER_CHECKPOINT = 256
+_EMPTIED_AT_ONCE = 2000
 
 
 def record_key(number: int) -> str:
@@ -40,6 +42,10 @@ class Journal:
         self._catalog = catalog
         self._store = store
         self._staging = staging
+        self._start()
+        reset_in_child(self, Journal._start)
+
+    def _start(self) -> None:
         self._sending = Lock()
 
     def flush(self) -> None:
@@ -116,8 +122,8 @@ class Journal:
             self._store.put(checkpoint_key(volume.queued_record), Path(file.name))
         # The keys stay, so that an old backup's conditional create still fails.
         behind = map(record_key, range(volume.checkpoint_record + 1, volume.queued_record + 1))
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(lambda key: self._store.put(key, b""), behind))
+        for keys in batched(behind, _EMPTIED_AT_ONCE):
+            self._store.empty(keys)
         newest = checkpoint_key(volume.queued_record)
         older = [checkpoint_key(number) for number in numbered(self._store, CHECKPOINTS)]
         for key, cause in self._store.delete([key for key in older if key < newest]).items():

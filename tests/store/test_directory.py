@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import stat
 import subprocess
@@ -6,7 +7,7 @@ import sys
 
 import pytest
 
-from clonefs.errors import InvalidInput, NoSpace
+from clonefs.errors import InvalidInput, NoSpace, StoreError
 from clonefs.store.locate import open_store
 
 
@@ -40,6 +41,33 @@ def test_bytes_are_synced_before_the_name_and_the_name_before_returning(store, t
     store.put("data/key", b"x")
     expected = [(tmp_path, False), (tmp_path / "store", False), (final, False), (final.parent, True)]
     assert synced == [(path.stat().st_ino, named) for path, named in expected]
+
+
+@pytest.mark.parametrize("failure", [None, errno.ENOTSUP, errno.EIO])
+def test_on_macos_the_drive_is_flushed_too_where_there_is_one(store, tmp_path, monkeypatch, failure):
+    def flush(descriptor, command):
+        flushed.append((os.fstat(descriptor).st_ino, command))
+        if failure:
+            raise OSError(failure, os.strerror(failure))
+
+    flushed = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", flush)
+    if failure == errno.EIO:
+        with pytest.raises(StoreError):
+            store.put("key", b"x")
+    else:
+        store.put("key", b"x")
+        assert flushed[-2:] == [((tmp_path / path).stat().st_ino, 51) for path in ("store/key", "store")]
+
+
+def test_emptying_takes_one_sync_and_spares_a_backup_of_hard_links(store, tmp_path, monkeypatch):
+    store.put("journal/0", b"x")
+    os.link(tmp_path / "store/journal/0", tmp_path / "backup")
+    monkeypatch.setattr(os, "fsync", (synced := []).append)
+    store.empty([f"journal/{number}" for number in range(5)])
+    assert [listed.size for listed in store.list()] == [0] * 5
+    assert (len(synced), (tmp_path / "backup").read_bytes()) == (1, b"x")
 
 
 def test_a_full_disk_keeps_the_old_bytes_and_no_debris(store, tmp_path, monkeypatch):
