@@ -164,7 +164,8 @@ class Bucket:
             if code_of(error) in {"AccessDenied", *UNSUPPORTED_CODES}:
                 return False
             raise
-        return reply.get("Status") == "Enabled"
+        # Suspending it removes none of the versions that were made before.
+        return reply.get("Status") in ("Enabled", "Suspended")
 
     def _delete_batch(self, keys: Sequence[str]) -> dict[str, str]:
         def request(batch: Sequence[str], s3: "S3Client") -> Any:

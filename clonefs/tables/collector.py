@@ -13,8 +13,8 @@ from clonefs.catalog.objects import Doomed
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import StoreError
 from clonefs.files import workspace
-from clonefs.tables import lease, lifecycle, namespace, reading, retention
-from clonefs.tables.engine import Engine, Progress
+from clonefs.tables import lease, lifecycle, namespace, retention
+from clonefs.tables.engine import Engine, Progress, no_progress
 from clonefs.tables.reports import Collection
 
 _ROWS_PER_BATCH = 1000
@@ -24,9 +24,7 @@ _OBJECTS_PER_BATCH = 10_000
 _PATIENCE_SECONDS = 4 * lease.POLL_SECONDS + 0.5
 
 
-def collect(
-    engine: Engine, progress: Progress = lambda done, total: None, *, orphans: bool = False
-) -> Collection:
+def collect(engine: Engine, progress: Progress = no_progress, *, orphans: bool = False) -> Collection:
     """With `orphans`, bytes that belong to no table go now, and not after one retention period."""
     report = Collection()
     _repeat(engine, lambda txn: lifecycle.attend_to_due(txn, _ROWS_PER_BATCH))
@@ -159,7 +157,7 @@ def _finish(txn: Transaction) -> None:
 
 def predict(engine: Engine, *, orphans: bool = False) -> Collection:
     """What `collect` would do now, worked out on a snapshot."""
-    reading.catch_up(engine)
+    engine.catch_up()
     engine.lease.catch_up()
     return engine.read(partial(_predict, orphans))
 

@@ -1,6 +1,7 @@
 """`init`: make a volume, or join one that a PostgreSQL catalog already holds."""
 
 import os
+import re
 import stat
 import uuid
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from clonefs.catalog.items import ROOT, Item
 from clonefs.catalog.transaction import Clock, Transaction
 from clonefs.catalog.values import ItemId
 from clonefs.errors import AlreadyExists, Damaged, InvalidInput, KeyMissing, KeyTaken, Refused, StoreError
+from clonefs.files.workspace import KEPT
 from clonefs.store.interface import Store
 from clonefs.store.locate import open_store
 from clonefs.store.probe import require_conditional_writes
@@ -53,11 +55,24 @@ def require_outside_volumes(url: str, endpoint: str | None) -> None:
 
 def checked_store_url(url: str | None, endpoint: str | None) -> str | None:
     where = sources.normal_url(url).rstrip("/") if url else None
+    _require_utf8(where or "")
     if endpoint and where and not where.startswith("s3://"):
         raise InvalidInput(f"--endpoint is for a store on S3, and {where} is a directory.")
+    if where and re.match(r"s3://[^/]+--x-s3(/|$)", where):
+        raise InvalidInput(
+            f"{where} is in a directory bucket (S3 Express One Zone), which cannot list the journal in order."
+            " Use a general purpose bucket."
+        )
     if endpoint and "@" in endpoint:
         raise InvalidInput("an endpoint may not hold credentials. Give them as for the AWS command line.")
     return where
+
+
+def _require_utf8(place: str) -> None:
+    try:
+        place.encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{place!r} is not UTF-8, so a catalog cannot record it. Rename it.") from None
 
 
 def check_catalog_url(url: str) -> None:
@@ -82,6 +97,7 @@ def new_directory(directory: Path) -> Iterator[None]:
         raise AlreadyExists(
             f"there is already a volume at {directory}. Name another directory with --volume."
         )
+    _require_utf8(str(directory))
     if mounts.locate(directory):
         raise Refused(f"{directory} lies inside a clonefs mount. Put the volume on a local disk.")
     if (directory / SQLITE_CATALOG).exists():
@@ -99,8 +115,9 @@ def new_directory(directory: Path) -> Iterator[None]:
     except BaseException:
         for leftover in directory.glob(f"{SQLITE_CATALOG}*"):
             leftover.unlink()
-        with suppress(OSError):
-            (directory / config.STAGING).rmdir()
+        for folder in (directory / config.STAGING / KEPT, directory / config.STAGING):
+            with suppress(OSError):
+                folder.rmdir()
         if not existed:
             with suppress(OSError):
                 directory.rmdir()

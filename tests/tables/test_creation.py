@@ -7,7 +7,7 @@ from faulty_proxy import Fault, FaultyProxy
 from lakes import command
 
 import clonefs
-from clonefs.errors import Refused
+from clonefs.errors import InvalidInput, Refused
 
 
 @pytest.mark.xdist_group("moto_server")
@@ -24,10 +24,11 @@ def test_init_and_status_say_when_versioning_keeps_what_gc_deletes(minio, tmp_pa
     bucket = minio.new_bucket()
     with clonefs.init(tmp_path / "before", store=f"{bucket}/before", endpoint=minio.endpoint) as lake:
         assert lake.status().warnings == []
-        minio.client().put_bucket_versioning(
-            Bucket=bucket.removeprefix("s3://"), VersioningConfiguration={"Status": "Enabled"}
-        )
-        assert "bucket versioning" in lake.status().warnings[0]
+        for status in ("Enabled", "Suspended"):
+            minio.client().put_bucket_versioning(
+                Bucket=bucket.removeprefix("s3://"), VersioningConfiguration={"Status": status}
+            )
+            assert "bucket versioning" in lake.status().warnings[0]
     options = ("--volume", tmp_path / "after", "--store", f"{bucket}/after", "--endpoint", minio.endpoint)
     assert "bucket versioning" in command(None, "init", *options).stderr
 
@@ -39,3 +40,17 @@ def test_init_and_status_say_when_versioning_keeps_what_gc_deletes(minio, tmp_pa
 def test_a_store_that_is_not_empty_and_apart_is_refused(lake, tmp_path, place, said):
     with pytest.raises(Refused, match=said):
         clonefs.init(tmp_path / "second", store=lake.directory / "store" / place)
+
+
+@pytest.mark.parametrize(
+    ("directory", "store", "said"),
+    [
+        ("lake", "s3://fast--use1-az4--x-s3/lake", "directory bucket"),
+        ("lake", "s3://bucket/caf\udce9", "not UTF-8"),
+        ("caf\udce9", None, "not UTF-8"),
+    ],
+)
+def test_a_place_that_cannot_work_is_refused_before_anything_is_made(tmp_path, directory, store, said):
+    with pytest.raises(InvalidInput, match=said):
+        clonefs.init(tmp_path / directory, store=store)
+    assert not (tmp_path / directory).exists()

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
@@ -192,3 +193,13 @@ def test_no_alarm_is_raised_beside_a_writer_and_a_collector(make_volume, monkeyp
         finally:
             stop.set()
         churning.result()
+
+
+def test_a_store_that_lists_out_of_order_has_no_file_taken_for_a_stray(make_volume, monkeypatch):
+    lake = filled(make_volume, retention="0s")
+    in_order = lake.engine.store.list
+    monkeypatch.setattr(lake.engine.store, "list", lambda *where: reversed([*in_order(*where)]))
+    with suppress(ClonefsError):
+        lake.fsck(repair=True)
+    lake.gc()
+    assert contents(lake, TABLE) == FILES

@@ -12,7 +12,7 @@ from clonefs.catalog.records import Record
 from clonefs.errors import Damaged, KeyMissing
 from clonefs.store.interface import Listed, Store
 from clonefs.store.locate import open_store
-from clonefs.tables.engine import Progress
+from clonefs.tables.engine import Progress, no_progress
 from clonefs.tables.journal import CHECKPOINTS, FRAME, RECORDS, numbered, record_key
 
 _REQUESTS_AT_ONCE = 32
@@ -35,7 +35,7 @@ class Playback:
             raise Damaged(f"{self._store.url}/{RECORDS} is empty.")
         return self._newest
 
-    def catch_up(self, progress: Progress = lambda done, total: None) -> None:
+    def catch_up(self, progress: Progress = no_progress) -> None:
         """Fetch whatever the copy lacks."""
         while True:
             checkpoints = numbered(self._store, CHECKPOINTS, self._number)

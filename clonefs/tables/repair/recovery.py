@@ -71,6 +71,7 @@ def run(
     catalog_url: str | None,
     *,
     take_over: bool,
+    salvage: bool = False,
     progress: Progress,
 ) -> Recovery:
     """What is not given comes from the directory's own `clonefs.toml`."""

@@ -13,7 +13,7 @@ from clonefs.catalog.connection import batched, rows_for
 from clonefs.catalog.items import ROOT
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import ObjectId
-from clonefs.errors import KeyMissing
+from clonefs.errors import KeyMissing, StoreError
 from clonefs.store.interface import Store
 from clonefs.tables import namespace, retention
 from clonefs.tables.times import to_datetime
@@ -55,6 +55,9 @@ def take(catalog: Catalog, store: Store) -> Survey:
     after = ""
     while after != _AFTER_EVERY_KEY:
         listed = {one.key: one.size for one in islice(listing, _KEYS_PER_ROUND)}
+        if listed and min(listed) <= after:
+            # Its row belongs to an earlier round, so the key would pass for a stray and be collected.
+            raise StoreError(f"{store.url} does not list its keys in order, as S3 does. Use another store.")
         last = max(listed) if len(listed) == _KEYS_PER_ROUND else _AFTER_EVERY_KEY
         suspects: list[tuple[ObjectId, str, int]] = []
         # After the listing: a row comes before its key, so a listed key with no row will never get one.
