@@ -1,7 +1,7 @@
 """Journal records: the changed rows of a transaction, queued in the catalog until they are in the store."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import zstandard
 from msgspec import DecodeError, Struct, msgpack
@@ -105,9 +105,16 @@ def capture(snap: Snapshot, token: int, changed: dict[str, list[int]]) -> Record
 
 
 def queue(txn: Transaction, token: int) -> None:
-    if changed := {table: sorted(ids) for table, ids in txn.journaled.items()}:
+    if not (changed := {table: sorted(ids) for table, ids in txn.journaled.items()}):
+        return
+    # The checksums of some terabytes would not fit in one value of either database, so those go ahead.
+    sizes = "SELECT id, size FROM objects WHERE state = 'live' AND id IN ({ids})"
+    ahead = list(_by_bytes(rows_for(txn.db, sizes, changed.get("objects", ()))))[:-1]
+    if ahead:
+        changed["objects"] = sorted(txn.journaled["objects"].difference(*ahead))
+    for piece in [*({"objects": ids} for ids in ahead), changed]:
         txn.volume.queued_record += 1
-        record = capture(txn, token, changed)
+        record = capture(txn, token, piece)
         txn.db.run("INSERT INTO records (number, body) VALUES (?, ?)", (record.number, encode(record)))
 
 
@@ -138,12 +145,18 @@ def _next_piece(snap: Snapshot, table: JournaledTable, after: int) -> list[int]:
         f" WHERE {table.where} AND id > ? ORDER BY id LIMIT ?",
         (after, _NODES_PER_PIECE if table.name == "nodes" else _ROWS_PER_PIECE),
     )
+    return next(_by_bytes(rows), [])
+
+
+def _by_bytes(sizes: Iterable[Row]) -> Iterator[list[int]]:
     ids, total = [], 0
-    for row_id, size in rows:
+    for row_id, size in sizes:
         ids.append(row_id)
         if (total := total + size) > _OBJECT_BYTES_PER_PIECE:
-            break
-    return ids
+            yield ids
+            ids, total = [], 0
+    if ids:
+        yield ids
 
 
 def replay(db: Connection, record: Record) -> None:

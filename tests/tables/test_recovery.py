@@ -119,6 +119,19 @@ def test_recovery_reads_no_more_for_a_longer_history(lake, bucket, monkeypatch):
     assert_holds(lake.directory, FILES | {"a": b"39"})
 
 
+def test_a_version_with_more_checksums_than_one_record_holds_is_recovered(lake, bucket, monkeypatch):
+    monkeypatch.setattr(records, "_OBJECT_BYTES_PER_PIECE", 150)
+    large = {f"f{number}": bytes([number]) * 100 for number in range(5)}
+    for path, data in large.items():
+        put(lake, TABLE, path, data)
+    lake.commit(TABLE)
+    written = [records.decode(path.read_bytes(), "") for path in sorted((bucket / "journal").iterdir())]
+    assert [len(record.rows["contents"]) for record in written[-3:]] == [2, 2, 1]
+    lose(lake)
+    clonefs.recover(lake.directory, store=bucket)
+    assert_holds(lake.directory, FILES | large)
+
+
 def test_a_volume_in_use_is_recovered_only_with_take_over(lake, bucket, tmp_path):
     with pytest.raises(Refused, match=r"still being written.*--take-over"):
         clonefs.recover(tmp_path / "new", store=bucket)
