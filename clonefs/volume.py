@@ -152,7 +152,7 @@ class Volume:
         self.engine.catch_up()
         return self.engine.read(lambda snap: inspection.list_tables(snap, parts, dropped=dropped))
 
-    def describe(self, name: Named, as_of: AsOf = None) -> reports.Description:
+    def describe(self, name: Named | None, as_of: AsOf = None) -> reports.Description:
         return self._read(inspection.describe, name, as_of)
 
     def files(self, table: Named, as_of: AsOf = None) -> list[reports.FileReport]:
@@ -313,6 +313,8 @@ class Volume:
         """Give tables new versions equal to old ones, at once. `before` undoes one transaction."""
         if before is None and not names:
             raise InvalidInput("name the tables to restore, or a transaction with --before.")
+        if before is not None and not 0 < before < 1 << 63:
+            raise InvalidInput(f"{before} is not the number of a transaction. See `clonefs log`.")
         wanted = [self.resolve(name, as_of) for name in names]
         if before is not None and (as_of is not None or any(name.when for name in wanted)):
             raise InvalidInput("--before already says which versions are meant. Leave out @… and --as-of.")
@@ -338,19 +340,25 @@ class Volume:
 
     # Names and settings
 
-    def rename(self, name: Named, new_name: Named) -> None:
-        old, new = self._parts(name), self._parts(new_name)
-        self.engine.command(lambda txn: lifecycle.rename(txn, old, new))
+    def _transaction_of(self, work: Callable[[Transaction], object]) -> int:
+        return self.engine.command(lambda txn: (work(txn), txn.seq)[1])
 
-    def swap(self, first: Named, second: Named) -> None:
+    def rename(self, name: Named, new_name: Named) -> int:
+        """Returns the transaction, which `restore(before=…)` undoes. So do `swap` and `drop`."""
+        old, new = self._parts(name), self._parts(new_name)
+        return self._transaction_of(lambda txn: lifecycle.rename(txn, old, new))
+
+    def swap(self, first: Named, second: Named) -> int:
         one, other = self._parts(first), self._parts(second)
-        self.engine.command(
+        return self._transaction_of(
             lambda txn: lifecycle.swap(txn, namespace.find(txn, one), namespace.find(txn, other))
         )
 
-    def drop(self, name: Named, *, recursive: bool = False) -> None:
+    def drop(self, name: Named, *, recursive: bool = False) -> int:
         parts = self._parts(name)
-        self.engine.command(lambda txn: lifecycle.drop(txn, namespace.find(txn, parts), recursive=recursive))
+        return self._transaction_of(
+            lambda txn: lifecycle.drop(txn, namespace.find(txn, parts), recursive=recursive)
+        )
 
     def undrop(self, name: Named, new_name: Named | None = None) -> "Table":
         old, new = self._parts(name), None if new_name is None else self._parts(new_name)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
-from clonefs.cli.output import note, print_json, progress_bar
+from clonefs.cli.output import note, print_json, print_result, progress_bar
 from clonefs.tables.engine import no_progress
 from clonefs.tables.reports import Landed
 
@@ -103,10 +103,8 @@ def cp(
 def publish(name: str, merge: bool, message: str, as_json: bool) -> None:
     """Put a clone's changes into its base, all at once."""
     landed = open_volume(name).publish(name, merge=merge, message=message)
-    if as_json:
-        print_json(landed)
-    else:
-        click.echo(f"Published {summary(landed)}." if landed.versions else "There is nothing to publish.")
+    said = f"Published {summary(landed)}." if landed.versions else "There is nothing to publish."
+    print_result(as_json, landed, said)
 
 
 def summary(landed: Landed) -> str:

@@ -170,12 +170,13 @@ def log(name: str | None, as_of: str | None, limit: int | None, as_json: bool) -
 @command("diff", "prod.silver.orders dev.me.orders", "prod.silver.orders@v3 prod.silver.orders --rows")
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
+@click.option("--as-of", metavar="WHEN", help="Take A, but not B, as of this instant.")
 @click.option("--rows", is_flag=True, help="Also show the rows that only one side has.")
 @json_option
-def diff(first: str, second: str, rows: bool, as_json: bool) -> None:
+def diff(first: str, second: str, as_of: str | None, rows: bool, as_json: bool) -> None:
     """Compare any two versions of any tables."""
     volume = open_volume(first, second)
-    names = fixed_name(volume, first), fixed_name(volume, second)
+    names = fixed_name(volume, first, as_of), fixed_name(volume, second)
     found = volume.diff(*names)
     if not rows:
         print_json(found) if as_json else _print_diff(found)

@@ -15,6 +15,13 @@ def print_json(report: object) -> None:
     click.echo(json.format(json.encode(report), indent=2))
 
 
+def print_result(as_json: bool, result: object, sentence: str) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(sentence)
+
+
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Sequence[str] = ()
 ) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
-from clonefs.cli.output import counted, note, print_json, progress_bar, size
+from clonefs.cli.output import counted, note, print_result, progress_bar, size
 
 _endpoint_option = click.option("--endpoint", metavar="URL", help="The S3 server. Default: the volume's own.")
 
@@ -24,14 +24,9 @@ def import_(
         report = volume.import_(
             source, name, in_place=in_place, replace=replace, endpoint=endpoint, progress=progress
         )
-    if as_json:
-        print_json(report)
-    else:
-        tables = report.tables[0] if len(report.tables) == 1 else counted(len(report.tables), "table")
-        click.echo(
-            f"Imported {tables}: {counted(report.files, 'file')}, {size(report.bytes)}"
-            f" ({size(report.bytes_moved)} copied)."
-        )
+    tables = report.tables[0] if len(report.tables) == 1 else counted(len(report.tables), "table")
+    moved = f"{counted(report.files, 'file')}, {size(report.bytes)} ({size(report.bytes_moved)} copied)"
+    print_result(as_json, report, f"Imported {tables}: {moved}.")
     if report.skipped:
         note(f"left out, as they are no tables: {', '.join(report.skipped[:20])}")
     if in_place:
@@ -53,9 +48,7 @@ def export(table: str, destination: str, as_of: str | None, endpoint: str | None
     name = fixed_name(volume, table, as_of)
     with progress_bar("exporting") as progress:
         report = volume.export(name, destination, endpoint=endpoint, progress=progress)
-    if as_json:
-        print_json(report)
-    else:
-        click.echo(f"Exported {counted(report.files, 'file')}, {size(report.bytes)}, to {destination}.")
+    moved = f"{counted(report.files, 'file')}, {size(report.bytes)}"
+    print_result(as_json, report, f"Exported {moved}, to {destination}.")
     if report.skipped:
         note(f"left out, as they are no regular files: {', '.join(report.skipped[:20])}")

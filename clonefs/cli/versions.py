@@ -3,7 +3,7 @@
 import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
-from clonefs.cli.output import counted, print_json, print_table
+from clonefs.cli.output import counted, print_json, print_result, print_table
 
 
 @command("commit", "prod.silver.orders -m 'March is complete'")
@@ -13,10 +13,7 @@ from clonefs.cli.output import counted, print_json, print_table
 def commit(table: str, message: str, as_json: bool) -> None:
     """Make a table's head a version now."""
     version = open_volume(table).commit(table, message)
-    if as_json:
-        print_json(version)
-    else:
-        click.echo(f"Committed {version.table}@v{version.version}.")
+    print_result(as_json, version, f"Committed {version.table}@v{version.version}.")
 
 
 @command("restore", "prod.silver.orders@v3", "prod.silver --as-of '2h ago'", "--before 1042 --dry-run")
@@ -57,9 +54,11 @@ def restore(
 @click.argument("label", metavar="TAG")
 @as_of_option
 @click.option("--delete", is_flag=True, help="Remove the tag.")
-def tag(name: str, label: str, as_of: str | None, delete: bool) -> None:
+@json_option
+def tag(name: str, label: str, as_of: str | None, delete: bool, as_json: bool) -> None:
     """Name a version, and keep it past retention."""
     volume = open_volume(name)
     count = volume.tag(fixed_name(volume, name, as_of), label, delete=delete)
     tables = counted(count, "table")
-    click.echo(f"Removed the tag {label} from {tables}." if delete else f"Tagged {tables} as {label}.")
+    said = f"Removed the tag {label} from {tables}." if delete else f"Tagged {tables} as {label}."
+    print_result(as_json, {"tag": label, "tables": count}, said)

@@ -30,7 +30,7 @@ from clonefs.tables.times import SECOND, to_datetime
 
 def kind_of(item: Item) -> ItemKind:
     if not item.is_table:
-        return "database" if item.depth == 1 else "schema"
+        return ("volume", "database", "schema")[item.depth]
     if item.read_only:
         return "snapshot"
     return "clone" if item.base else "table"

@@ -45,6 +45,8 @@ def revive(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
     """Bring back a dropped item's row, with its history and an empty head."""
     expires = item.expires if item.expires and item.expires > txn.now else None
     back = replace(item, parent=parent.id, name=name, dropped=None, removed=False, expires=expires)
+    if item.base and item.base.spent_by == item.dropped_by:
+        back = replace(back, base=replace(item.base, spent_by=0))
     # To make again what `rmdir` removed is to overwrite it, and the name has stood for it all along.
     if not (item.removed and (item.parent, item.name) == (parent.id, name)):
         back = replace(back, stays=_stays_until_now(txn, item))
@@ -191,6 +193,9 @@ def attend_to_due(txn: Transaction, limit: int) -> int:
             below = [found for _, found in namespace.subtree(txn, item)]
             if not namespace.protector(txn, item) and not any(found.protected for found in below):
                 drop(txn, item, recursive=True)
+                for gone in below:
+                    # Nobody chose to drop their bases.
+                    set_spent(txn, gone.id, txn.seq)
                 continue
         elif item.is_table:
             item = history.capture(txn, item)

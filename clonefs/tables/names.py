@@ -114,7 +114,7 @@ def check_file_name(name: str) -> None:
     if (size := utf8_size(name, "name")) > MAX_NAME_BYTES:
         raise NameTooLong(f"the name {name[:40]!r}… has {size} bytes; the limit is {MAX_NAME_BYTES}.")
     if name in ("", ".", "..") or "/" in name or "\0" in name:
-        raise InvalidInput(f"{name!r} cannot be a name: it is empty, `.` or `..`, or holds a slash.")
+        raise InvalidInput(f"{name!r} cannot be a name: it is empty, `.` or `..`, or holds a slash or a NUL.")
 
 
 def check_depth(parts: int) -> None:

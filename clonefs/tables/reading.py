@@ -17,7 +17,7 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, NodeId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Superseded
-from clonefs.tables import history, mounts, namespace
+from clonefs.tables import history, namespace
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
 
@@ -49,14 +49,6 @@ def state_of(snap: Snapshot, name: Name) -> State:
         return State(name, item, item.head, item.totals, item.metadata)
     version = history.resolve(snap, item, name.when)
     return State(name, item, version.root, version.totals, version.metadata, version)
-
-
-def catch_up(engine: Engine) -> list[mounts.Reply]:
-    return engine.catch_up()
-
-
-def expire_due(engine: Engine) -> None:
-    engine.expire_due()
 
 
 def prepare(engine: Engine, name: Name) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from clonefs.catalog.metadata import Constraint
 
-ItemKind = Literal["database", "schema", "table", "clone", "snapshot"]
+ItemKind = Literal["volume", "database", "schema", "table", "clone", "snapshot"]
 
 
 class Origin(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Durations and instants as people type them. Inside, both are nanoseconds."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 
 from clonefs.errors import InvalidInput
@@ -8,7 +9,8 @@ from clonefs.errors import InvalidInput
 SECOND = 10**9
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
-LONGEST = 36_500 * DAY
+YEAR = 365 * DAY
+LONGEST = 100 * YEAR
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LAST_YEAR = 2200
 _AMOUNT = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)\s*([A-Za-z]+)[\s,]*", re.ASCII)
@@ -39,7 +41,13 @@ def _parse_amounts(text: str) -> int:
         )
     try:
         if found and not _AMOUNT.sub("", amounts):
-            seconds = sum(humanfriendly.parse_timespan(f"{number} {unit}") for number, unit in found)
+            seconds = sum(
+                # humanfriendly's year has 52 weeks, and would end a retention early.
+                float(number) * (YEAR // SECOND)
+                if unit.lower() in ("y", "year", "years")
+                else humanfriendly.parse_timespan(f"{number} {unit}")
+                for number, unit in found
+            )
             return round(float(seconds) * 10**6) * 1000
     except humanfriendly.InvalidTimespan:
         pass
@@ -77,10 +85,16 @@ def parse_expiry(expiry: str | datetime | timedelta, now: int) -> int:
 
 
 def _looks_like_duration(text: str) -> bool:
+    """Also for a mistyped one, so that the error speaks of durations."""
+    with suppress(InvalidInput):
+        _parse_amounts(text)
+        return True
     return not re.search(r"\d{4}\b|\d{8}|\d[-/:]|\bago\s*$", text)
 
 
 def _parse_date(text: str) -> datetime:
+    # Both parsers would take the offset for a time of day.
+    text = re.sub(r"^(\d{4}-?\d\d-?\d\d) ?(?=\+\d)", r"\1T00:00", text)
     try:
         return datetime.fromisoformat(text.upper())
     except ValueError:
@@ -120,6 +134,8 @@ def _parse_other_spelling(text: str) -> datetime:
     if len(readings[0]) > 1:
         raise InvalidInput(f"{text!r} could have the day or the month first. {_INSTANT_EXAMPLES}")
     found: datetime = readings[0].pop()
+    if zone and tz.datetime_ambiguous(found, zone):
+        raise InvalidInput(f"{text!r} comes twice, as the clocks go back then. Give an offset, as +02:00.")
     return found.replace(tzinfo=zone) if zone else found
 
 

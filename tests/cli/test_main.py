@@ -11,7 +11,7 @@ import pytest
 import synthetic
 from click.testing import CliRunner
 from faulty_proxy import Fault
-from lakes import CLONEFS, command, command_json, eventually, files_under, shell, write_files
+from lakes import CLONEFS, command, command_json, eventually, files_under, put, shell, write_files
 
 from clonefs.cli.main import cli
 
@@ -53,6 +53,25 @@ def test_json_has_the_promised_fields(lake, orders):
         assert set(fields.split()) <= set(found[0] if isinstance(found, list) else found), words
     base = command_json(lake, "describe", "dev.me.c")["base"]
     assert (base["name"], base["version"], base["time"][-1]) == (orders.name, 1, "Z")
+
+
+def test_the_commands_on_names_and_settings_report_as_json(lake, orders):
+    assert command_json(lake, "tag", "prod", "q1") == {"tag": "q1", "tables": 1}
+    assert command_json(lake, "set", "retention=9d")["retention_seconds"] == 9 * 86400
+    lake.clone(orders.name, "dev.me.c")
+    before = lake.ls()
+    for words in (["rename", "dev.me.c", "dev.me.d"], ["swap", "dev", "prod"], ["drop", "-r", "dev"]):
+        transaction = command_json(lake, *words)["transaction"]
+        lake.restore(before=transaction)
+        assert [(table.name, table.kind) for table in lake.ls()] == [(one.name, one.kind) for one in before]
+    lake.drop("dev.me.c")
+    assert command_json(lake, "undrop", "dev.me.c")["rows"] == 300
+
+
+def test_diff_takes_its_first_side_as_of_an_instant(lake, orders):
+    instant = orders.log()[0].time
+    put(lake, orders.name, "later", b"1")
+    assert command_json(lake, "diff", orders.name, orders.name, "--as-of", instant)["added"] == ["later"]
 
 
 @pytest.mark.parametrize(

@@ -274,6 +274,21 @@ def test_an_object_too_large_for_one_request_is_copied_in_parts(faulty_minio, ma
     assert contents(lake, COPY) == {"big": data}
 
 
+def test_the_parts_of_a_copy_that_was_killed_do_not_outlast_the_next(faulty_minio, make_volume):
+    lake = make_volume(store="faulty_minio")
+    import_files(lake, SOURCE, {"f": b"f"})
+    faulty_minio.inject(Fault.DENIED, math.inf, "PUT", "/data/")
+    with pytest.raises(StoreError):
+        lake.clone(SOURCE, COPY, deep=True)
+    faulty_minio.heal()
+    [(key, _, _)] = lake.engine.read(objects.orphans)
+    client, bucket = faulty_minio.client(), lake.engine.store.url.split("/")[2]
+    client.create_multipart_upload(Bucket=bucket, Key=f"lake/{key}")
+    assert "Uploads" in client.list_multipart_uploads(Bucket=bucket, Prefix=f"lake/{key}")
+    lake.clone(SOURCE, COPY, deep=True)
+    assert "Uploads" not in client.list_multipart_uploads(Bucket=bucket, Prefix=f"lake/{key}")
+
+
 def test_a_bad_destination_is_refused_before_anything_is_copied(lake, orders, make_volume, tmp_path):
     far = make_volume("far")
     import_files(far, COPY, {"a": b"1"})

@@ -230,6 +230,14 @@ def test_a_source_that_changes_meanwhile_is_not_imported(lake, tmp_path, monkeyp
     assert lake.ls() == []
 
 
+@pytest.mark.parametrize("part", ["", "catalog.sqlite", "catalog.sqlite-shm", "store"])
+def test_the_volumes_own_files_are_not_imported_through_a_link(lake, tmp_path, part):
+    source = write_files(tmp_path / "source", {"fine": b"1"})
+    (source / "link").symlink_to(lake.directory / part)
+    with pytest.raises(InvalidInput, match="part of this volume itself"):
+        lake.import_(source, TABLE)
+
+
 def test_bad_sources_are_named(lake, tmp_path, minio):
     odd = write_files(tmp_path / "odd", {"fine": b"1", os.fsdecode(b"latin\xe9"): b"1"})
     os.mkfifo(odd / "pipe")

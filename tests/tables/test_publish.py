@@ -151,6 +151,15 @@ def test_a_table_whose_clone_was_dropped_twice_is_dropped_once(lake):
     assert lake.fsck().problems == []
 
 
+def test_a_clone_that_expires_does_not_take_its_base_along_and_is_still_a_clone_when_undropped(lake):
+    put(lake, "dev.s.a", "new", b"x")
+    lake.set("dev.s.a", expires="1d")
+    lake.clock.advance(days=2)
+    assert lake.publish("dev.s").versions == {}
+    lake.undrop("dev.s.a")
+    assert lake.publish("dev.s").versions == {"prod.s.a": 2}
+
+
 def test_a_clone_that_was_replaced_has_nothing_to_publish(lake):
     lake.drop("prod.s.a")
     lake.clone("prod.s", "dev.s", replace=True)

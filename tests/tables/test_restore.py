@@ -124,6 +124,8 @@ def test_before_refuses_what_it_cannot_wholly_undo(lake):
     before = everything(lake)
     with pytest.raises(Conflict, match=r"prod\.s\.b is taken again"):
         lake.restore(before=published)
+    with pytest.raises(InvalidInput):
+        lake.restore(before=10**30)
     with pytest.raises(NotFound, match="transaction 99999"):
         lake.restore(before=99999)
     lake.clock.advance(days=8)

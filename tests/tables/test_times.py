@@ -35,11 +35,28 @@ def test_every_spelling_of_an_instant_means_the_same(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["03/04/2026", "2026-03-31 12:00 CST", "March 31", "2026-03", "12:00", "3M ago", ""]
+    "text",
+    [
+        "03/04/2026",
+        "2026-03-31 12:00 CST",
+        "2026-10-25 02:30 Europe/Berlin",
+        "March 31",
+        "2026-03",
+        "12:00",
+        "3M ago",
+        "",
+    ],
 )
 def test_an_ambiguous_instant_is_refused(text):
     with pytest.raises(InvalidInput):
         times.parse_instant(text, NOW)
+
+
+@pytest.mark.parametrize(
+    "text", ["2027-04-01+02:00", "20270401 +0200", "31 March 2027 22:00", "2027 Mar 31 10pm"]
+)
+def test_a_date_is_an_expiry_too(text):
+    assert times.to_datetime(times.parse_expiry(text, NOW)) == datetime(2027, 3, 31, 22, tzinfo=UTC)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +68,13 @@ def test_an_ambiguous_instant_is_refused(text):
         ("7D", 604_800),
         ("INTERVAL 30 days", 2_592_000),
         ("1h30m", 5400),
+        ("7 years", 7 * 365 * 86_400),
+        ("1095 days", 1095 * 86_400),
+        ("31536000s", 31_536_000),
     ],
 )
 def test_durations(text, seconds):
-    assert times.parse_duration(text) == seconds * times.SECOND
+    assert times.parse_duration(text) == times.parse_expiry(text, NOW) - NOW == seconds * times.SECOND
     assert times.parse_duration(times.format_duration(seconds * times.SECOND)) == seconds * times.SECOND
 
 

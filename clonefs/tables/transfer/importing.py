@@ -23,7 +23,7 @@ from clonefs.files.content import Inspection, inspect_remote
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
 from clonefs.store.locate import open_store
-from clonefs.tables import gate, history, names, namespace, permissions, reading
+from clonefs.tables import config, gate, history, names, namespace, permissions, reading
 from clonefs.tables.draft import Drafts
 from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.gate import Gate
@@ -73,7 +73,7 @@ def run(
         )
     if len(parts) == TABLE_DEPTH:
         engine.read(lambda snap: _check_target(snap, parts, replacing))
-    source = sources.list_source(url, endpoint)
+    source = sources.list_source(url, endpoint, _own_files(engine))
     plans, skipped = _plan(source, parts)
     if not any(not file.is_directory for plan in plans for file in plan.files):
         raise NotFound(f"{url} holds no files to import.")
@@ -92,6 +92,15 @@ def run(
         gate.land(engine, lambda txn: None, partial(_land, plans, drafts, replacing, message))
     count = sum(not file.is_directory for plan in plans for file in plan.files)
     return Transfer([".".join(plan.parts) for plan in plans], count, total, filler.moved, skipped)
+
+
+def _own_files(engine: Engine) -> list[Path]:
+    """To open and close SQLite's files would drop this process's locks on them, and so lose commits."""
+    own = [engine.directory, *([Path(engine.store.url)] if engine.has_local_store else [])]
+    if not config.is_postgres(engine.config.catalog):
+        catalog = (engine.directory / engine.config.catalog).resolve()
+        own += (Path(f"{catalog}{suffix}") for suffix in ("", "-wal", "-shm"))
+    return own
 
 
 def _plan(source: Source, parts: Parts) -> tuple[list[_Plan], list[str]]:

@@ -124,6 +124,10 @@ class Replicas:
         present = resumed and self._is_in_store(copy)
         if present and copy.content.digest:
             return copy
+        if resumed and not present:
+            # Once this copy is live, the collector no longer looks for what the earlier one left.
+            with suppress(StoreError):
+                self._target.store.abort_uploads(copy.key)
         unverified = replace(copy, content=replace(copy.content, digest=b"", checksums=b""))
         expected = original.content
         if not expected.digest:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,6 +19,7 @@ _HADOOP_FOLDER = "_$folder$"
 _SHOWN_PROBLEMS = 20
 #: On a file that was copied from S3: its ETag and our object, so that a refresh need not fetch it to compare.
 _COPIED_FROM = b"clonefs.copied-from"
+_Identity = tuple[int, int]
 
 
 class SourceFile(Struct, frozen=True, gc=False):
@@ -73,9 +74,13 @@ def normal_url(location: str | os.PathLike[str]) -> str:
     raise InvalidInput(f"{scheme}:// is not supported. Give a local path or s3://bucket/prefix.")
 
 
-def list_source(url: str, endpoint: str | None) -> Source:
+def list_source(url: str, endpoint: str | None, own: Iterable[Path]) -> Source:
+    """`own` are the volume's files and directories, which are refused under whatever name they are met."""
     problems: list[str] = []
-    source = _list_bucket(url, endpoint, problems) if url.startswith("s3://") else _list_local(url, problems)
+    if url.startswith("s3://"):
+        source = _list_bucket(url, endpoint, problems)
+    else:
+        source = _list_local(url, {_identity(path.stat()) for path in own if path.exists()}, problems)
     files = {file.path for file in source.files if not file.is_directory}
     for file in source.files:
         try:
@@ -96,38 +101,39 @@ def list_source(url: str, endpoint: str | None) -> Source:
     return source
 
 
-def _list_local(top: str, problems: list[str]) -> Source:
+def _identity(status: os.stat_result) -> _Identity:
+    return status.st_dev, status.st_ino
+
+
+def _list_local(top: str, own: set[_Identity], problems: list[str]) -> Source:
+    """Symlinks are followed: as links they would point outside the table, at bytes that we do not hold."""
+
+    def walk(key: str, path: Parts, above: set[_Identity]) -> Iterator[SourceFile]:
+        try:
+            status = os.stat(key)
+            children = sorted(os.listdir(key)) if stat.S_ISDIR(status.st_mode) else None
+        except OSError as error:
+            problems.append(f"{key!r} ({error.strerror})")
+            return
+        if children is None and not stat.S_ISREG(status.st_mode):
+            problems.append(f"{key!r} (not a regular file)")
+        elif (identity := _identity(status)) in above:
+            problems.append(f"{key!r} (a symlink loop)")
+        elif identity in own:
+            problems.append(f"{key!r} (a part of this volume itself)")
+        else:
+            size = status.st_size if children is None else 0
+            yield SourceFile(path, key, status.st_mode, size, status.st_mtime_ns, ctime=status.st_ctime_ns)
+            for name in children or ():
+                yield from walk(os.path.join(key, name), (*path, name), above | {identity})
+
     try:
-        status = os.stat(top)
+        mode = os.stat(top).st_mode
     except OSError as error:
         raise NotFound(f"cannot import {top}: {error.strerror}.") from error
-    if not stat.S_ISDIR(status.st_mode):
-        return Source(None, None, 0o777, list(_walk(top, (Path(top).name,), frozenset(), problems)))
-    return Source(
-        None, None, status.st_mode, [file for file in _walk(top, (), frozenset(), problems) if file.path]
-    )
-
-
-def _walk(
-    key: str, path: Parts, above: frozenset[tuple[int, int]], problems: list[str]
-) -> Iterator[SourceFile]:
-    """Symlinks are followed: as links they would point outside the table, at bytes that we do not hold."""
-    try:
-        status = os.stat(key)
-        children = sorted(os.listdir(key)) if stat.S_ISDIR(status.st_mode) else None
-    except OSError as error:
-        problems.append(f"{key!r} ({error.strerror})")
-        return
-    identity = (status.st_dev, status.st_ino)
-    if children is None and not stat.S_ISREG(status.st_mode):
-        problems.append(f"{key!r} (not a regular file)")
-    elif identity in above:
-        problems.append(f"{key!r} (a symlink loop)")
-    else:
-        size = status.st_size if children is None else 0
-        yield SourceFile(path, key, status.st_mode, size, status.st_mtime_ns, ctime=status.st_ctime_ns)
-        for name in children or ():
-            yield from _walk(os.path.join(key, name), (*path, name), above | {identity}, problems)
+    if not stat.S_ISDIR(mode):
+        return Source(None, None, 0o777, list(walk(top, (Path(top).name,), set())))
+    return Source(None, None, mode, [file for file in walk(top, (), set()) if file.path])
 
 
 def _list_bucket(url: str, endpoint: str | None, problems: list[str]) -> Source:

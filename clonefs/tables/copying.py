@@ -1,3 +1,0 @@
-from clonefs.tables.cp import Copier, Operand
-
-__all__ = ["Copier", "Operand"]
