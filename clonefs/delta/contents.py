@@ -98,8 +98,6 @@ class Contents:
 
     def _bounds(self, stored: StoredObject) -> dict[bytes, list[ChunkBounds]]:
         source, size = self._engine.open_object(stored), stored.content.size
-        # With no place in a table it still reads, and nothing is fetched ahead.
-        source.close()
         try:
             tail = read_tail(size, lambda start, end: source.read(start, end - start), _FOOTER_GUESS)
             return chunk_bounds(cut_footer(size, tail))
