@@ -13,7 +13,7 @@ import pytest
 from lakes import contents, import_files, parquet, put
 
 from clonefs.errors import Conflict, InvalidInput, Refused
-from clonefs.tables.rows import file_style, new_files, row_changes
+from clonefs.tables.rows import duck, file_style, new_files, row_changes
 
 COLUMNS = """id BIGINT, price DECIMAL(20, 4), seen TIMESTAMPTZ, ratio DOUBLE, flag BOOLEAN, key UUID,
     tags VARCHAR[], info STRUCT(a INTEGER, b DECIMAL(5, 2)[]), extra MAP(VARCHAR, DATE),
@@ -273,6 +273,17 @@ def test_table_larger_than_memory_is_changed(lake, monkeypatch):
         (750_000, 600_000)
     ]
     assert max(peak) < 100 << 20
+
+
+def test_tiny_files_are_read_on_one_thread_unless_a_large_one_comes_along(lake, monkeypatch):
+    monkeypatch.setattr(duck, "_MANY_FILES", 3)
+    monkeypatch.setattr(duck, "_TINY_FILE", 1000)
+    import_files(lake, "a.b.tiny", {f"{n}": parquet(n=[n]) for n in range(3)})
+    import_files(lake, "a.b.large", {"f": parquet(n=range(5000))})
+    lake.sql("UPDATE a.b.tiny SET n = n + 1")
+    query = "SELECT sum(n), current_setting('async_threads') = 0 FROM a.b.tiny"
+    assert rows(lake, query) == [(6, True)]
+    assert rows(lake, f"{query} JOIN a.b.large USING (n)") == [(6, False)]
 
 
 def test_changes_work_on_s3_and_postgres(make_volume, orders_directory):

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from io import BytesIO
@@ -16,6 +16,7 @@ import duckdb
 import fsspec
 import pyarrow as pa
 
+from clonefs.catalog.values import StoredObject
 from clonefs.errors import ClonefsError, InvalidInput, NoSpace
 from clonefs.files.reader import OpenObject
 from clonefs.files.workspace import Workspace
@@ -33,6 +34,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     # It answers `max(x)` from Parquet's statistics: with NaN if told that they leave NaN out, as they do.
     "disabled_optimizers": "statistics_propagation",
 }
+_MANY_FILES, _TINY_FILE = 200, 128 << 10
 _UUID = re.compile(r"\bUUID(?=$|[\[,)])")
 #: Holds how much memory DuckDB may take before it spills.
 MEMORY_LIMIT_VARIABLE = "CLONEFS_SQL_MEMORY"
@@ -132,6 +134,8 @@ class Duck:
         self._numbers = count()
         self._interrupted = False
         self._files = _Files()
+        self._file_count = self._file_bytes = 0
+        self._is_local, self._is_serial = engine.has_local_store, False
         spill = {"temp_directory": str(self.scratch / "spill")}
         self.db = self.held.enter_context(connect(spill))
 
@@ -192,6 +196,22 @@ class Duck:
         self._files.files |= paths
         self._files.globs[f"{top}/*"] = list(paths)
         return f"{top}/*"
+
+    def expect(self, objects: Iterable[StoredObject]) -> None:
+        """Read many tiny local files on one thread: each costs a dozen calls into Python, and little else.
+
+        More threads would spend several times as long on passing the GIL.
+        """
+        for stored in objects:
+            self._file_count += 1
+            self._file_bytes += stored.content.size
+            self._is_local &= stored.foreign is None
+        serial = self._is_local and self._file_count >= max(_MANY_FILES, self._file_bytes / _TINY_FILE)
+        if serial != self._is_serial:
+            self._is_serial = serial
+            self.db.execute(
+                "SET threads = 1; SET async_threads = 0" if serial else "RESET threads; RESET async_threads"
+            )
 
     def view(self, query: str) -> str:
         self.db.execute(f"CREATE VIEW {(name := self.new_name())} AS {query}")

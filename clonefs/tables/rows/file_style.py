@@ -49,17 +49,20 @@ class Style(Struct, frozen=True):
         times = {one.place for one in kept if one.type == "TIMESTAMP"}
         stored = pa.schema(_as_integers(field, times) for field in schema) if times else schema
         nested = any(map(pa.types.is_nested, kinds.values()))
-        with pq.ParquetWriter(
-            path,
-            stored,
-            compression=self.compression,
-            use_dictionary=nested or [name for name in kinds if name not in self.plain],
-            write_statistics=not opaque or [name for name in kinds if name not in opaque],
-            use_deprecated_int96_timestamps=self.int96,
-            store_decimal_as_integer=self.integer_decimals,
-            write_time_adjusted_to_utc=self.utc_times,
-            store_schema=not times,
-        ) as writer:
+        with (
+            pa.OSFile(str(path), "wb") as sink,
+            pq.ParquetWriter(
+                sink,
+                stored,
+                compression=self.compression,
+                use_dictionary=nested or [name for name in kinds if name not in self.plain],
+                write_statistics=not opaque or [name for name in kinds if name not in opaque],
+                use_deprecated_int96_timestamps=self.int96,
+                store_decimal_as_integer=self.integer_decimals,
+                write_time_adjusted_to_utc=self.utc_times,
+                store_schema=not times,
+            ) as writer,
+        ):
             yield lambda rows: writer.write_table(rows.cast(stored) if times else rows, ROW_GROUP_ROWS)
             if times and schema.metadata:
                 writer.add_key_value_metadata(schema.metadata)

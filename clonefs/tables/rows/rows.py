@@ -185,6 +185,7 @@ class Rows:
             ]
             served = (file.entry.size, partial(self.stream, file))
             groups[file.entry.schema, tuple(values)].append(("/".join(directories), served))
+        self.duck.expect(file.stored for file in self.files if file.stored)
         return {shape: self.duck.serve(files) for shape, files in groups.items()}
 
     def _key(self, column: str) -> str:
