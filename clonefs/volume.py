@@ -147,10 +147,10 @@ class Volume:
     def table(self, name: Named, as_of: AsOf = None) -> "Table":
         return Table(self, str(self._read(reading.state_of, name, as_of).name))
 
-    def ls(self, name: Named | None = None, *, dropped: bool = False) -> list[reports.Listing]:
-        parts = self._parts(name)
-        self.engine.catch_up()
-        return self.engine.read(lambda snap: inspection.list_tables(snap, parts, dropped=dropped))
+    def ls(
+        self, name: Named | None = None, as_of: AsOf = None, *, dropped: bool = False
+    ) -> list[reports.Listing]:
+        return self._read(partial(inspection.list_tables, dropped=dropped), name, as_of)
 
     def describe(self, name: Named | None, as_of: AsOf = None) -> reports.Description:
         return self._read(inspection.describe, name, as_of)

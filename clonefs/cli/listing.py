@@ -19,14 +19,16 @@ def _origin(base: Origin | None) -> str | None:
     return f"{base.name}@v{base.version}" if base.version else base.name
 
 
-@command("ls", "prod.silver", "--tree")
+@command("ls", "prod.silver", "--tree", "prod --as-of '2h ago'")
 @click.argument("name", required=False)
 @click.option("--dropped", is_flag=True, help="List the tables that `undrop` can bring back.")
 @click.option("--tree", is_flag=True, help="Draw who was cloned from whom.")
+@as_of_option
 @json_option
-def ls(name: str | None, dropped: bool, tree: bool, as_json: bool) -> None:
+def ls(name: str | None, dropped: bool, tree: bool, as_of: str | None, as_json: bool) -> None:
     """List tables."""
-    tables = open_volume(name).ls(name, dropped=dropped)
+    volume = open_volume(name)
+    tables = volume.ls(fixed_name(volume, name, as_of), dropped=dropped)
     if as_json:
         print_json(tables)
         return

@@ -39,6 +39,15 @@ class _Commands(click.Group):
         members = vars(import_module(f"clonefs.cli.{_MODULE_OF[cmd_name]}")).values()
         return next(found for found in members if isinstance(found, click.Command) and found.name == cmd_name)
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # Here, as click would make it a silent failure with the status 1.
+            os._exit(128 + signal.SIGPIPE)
+        return result
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -71,7 +80,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = cli.main(prog_name="clonefs", standalone_mode=False)
-        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         status = error.exit_code
@@ -79,8 +87,6 @@ def main() -> None:
         status = _failed("interrupted.", 128 + signal.SIGINT)
         # Not by way of `sys.exit`, which would wait for every thread that is still moving bytes.
         os._exit(status)
-    except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)
     except ClonefsError as error:
         status = _failed(str(error), CONFLICT if isinstance(error, Conflict) else FAILED)
     except OSError as error:

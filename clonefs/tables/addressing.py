@@ -42,7 +42,7 @@ def resolve(engine: Engine, name: Named | None, as_of: AsOf = None) -> Name:
 def present(name: Name) -> Parts:
     """For a command that acts on a table as it is now."""
     if name.when is not None:
-        raise InvalidInput(f"{name} is a version, which cannot change. Leave out the @….")
+        raise InvalidInput(f"{name} is a version, which cannot change. Leave out the @… to name the present.")
     return name.parts
 
 

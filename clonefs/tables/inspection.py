@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from clonefs.catalog import items, tree, versions
 from clonefs.catalog.entry import Parts, is_data_file
 from clonefs.catalog.items import Item
@@ -10,7 +12,7 @@ from clonefs.catalog.tree import Difference
 from clonefs.catalog.values import NodeId
 from clonefs.catalog.versions import Version
 from clonefs.errors import NotFound
-from clonefs.tables import history, namespace, permissions, reading, retention
+from clonefs.tables import addressing, history, namespace, permissions, reading, retention, selection
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
 from clonefs.tables.reading import State
@@ -40,36 +42,46 @@ def _origin(item: Item) -> Origin | None:
     return Origin(item.base.name, item.base.version, to_datetime(item.base.time)) if item.base else None
 
 
-def list_tables(snap: Snapshot, parts: Parts, *, dropped: bool) -> list[Listing]:
-    """The live tables under a name, or the dropped ones that can still be brought back."""
-    if dropped:
-        everything = namespace.tables_in(snap, namespace.find(snap, ()), dropped=True)
-        tables = [
-            (name, item)
-            for name, item in everything
-            if name[: len(parts)] == parts and retention.can_return(snap, item)
+def _tables(snap: Snapshot, name: Name) -> list[tuple[str, Item]]:
+    """Those under a name, each with the totals and the number of the version that it means."""
+    if name.when is None:
+        return [
+            (".".join(parts), item)
+            for parts, item in namespace.tables_in(snap, namespace.find(snap, name.parts))
         ]
-    else:
-        tables = namespace.tables_in(snap, namespace.find(snap, parts))
-    names = {item.id: ".".join(name) for name, item in tables}
-    listings = []
-    for _, item in tables:
-        last = versions.get(snap, item.id, item.whole_version or item.version) if dropped else None
-        totals = last.totals if last else item.totals
-        listings.append(
-            Listing(
-                names[item.id],
-                kind_of(item),
-                _origin(item),
-                totals.files,
-                totals.bytes,
-                totals.rows,
-                item.version,
-                None if item.dropped is None else to_datetime(item.dropped),
-                names.get(item.base.item) if item.base else None,
-            )
+    return [(one.name, _showing(one.item, one.version)) for one in selection.look(snap, name).tables()]
+
+
+def _showing(table: Item, version: Version | None) -> Item:
+    return replace(table, totals=version.totals, version=version.number) if version else table
+
+
+def _dropped_tables(snap: Snapshot, parts: Parts) -> list[tuple[str, Item]]:
+    return [
+        (".".join(name), _showing(item, versions.get(snap, item.id, item.whole_version or item.version)))
+        for name, item in namespace.tables_in(snap, namespace.find(snap, ()), dropped=True)
+        if name[: len(parts)] == parts and retention.can_return(snap, item)
+    ]
+
+
+def list_tables(snap: Snapshot, name: Name, *, dropped: bool) -> list[Listing]:
+    """The tables under a name, or the dropped ones that can still be brought back."""
+    tables = _dropped_tables(snap, addressing.present(name)) if dropped else _tables(snap, name)
+    names = {item.id: shown for shown, item in tables}
+    return [
+        Listing(
+            shown,
+            kind_of(item),
+            _origin(item),
+            item.totals.files,
+            item.totals.bytes,
+            item.totals.rows,
+            item.version,
+            None if item.dropped is None else to_datetime(item.dropped),
+            names.get(item.base.item) if item.base else None,
         )
-    return listings
+        for shown, item in tables
+    ]
 
 
 def _columns(snap: Snapshot, state: State) -> list[Column]:
@@ -91,15 +103,13 @@ def _columns(snap: Snapshot, state: State) -> list[Column]:
 def describe(snap: Snapshot, name: Name) -> Description:
     from clonefs.tables.rows.columns import partition_columns
 
-    if len(name.parts) == items.TABLE_DEPTH or name.when is not None:
+    if len(name.parts) == items.TABLE_DEPTH:
         state = reading.state_of(snap, name)
     else:
         container = namespace.find(snap, name.parts)
         state = State(name, container, None, container.totals, container.metadata)
     item, metadata = state.item, state.metadata
-    parts = (
-        [state.totals] if item.is_table else [table.totals for _, table in namespace.tables_in(snap, item)]
-    )
+    parts = [state.totals] if item.is_table else [table.totals for _, table in _tables(snap, name)]
     rows = [totals.rows for totals in parts]
     return Description(
         name=".".join(name.parts),

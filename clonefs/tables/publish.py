@@ -135,7 +135,7 @@ class _Publication:
         for child in sorted(dropped, key=lambda child: -(child.dropped or 0)):
             gone = self._counterpart(child, base)
             if not child.is_table:
-                self._publish_drops(child, gone and gone.id)
+                self._publish_drops(child, gone.id if gone else None)
             if gone and gone.id not in still_cloned and gone.id not in self._renamed:
                 self._drop(child, gone)
 

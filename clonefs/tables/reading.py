@@ -19,7 +19,7 @@ from clonefs.catalog.versions import Version
 from clonefs.errors import Superseded
 from clonefs.tables import history, namespace
 from clonefs.tables.engine import Engine
-from clonefs.tables.names import Name
+from clonefs.tables.names import Instant, Name
 
 if TYPE_CHECKING:
     from clonefs.files.reader import OpenObject
@@ -55,12 +55,23 @@ def prepare(engine: Engine, name: Name) -> None:
     """Before reading the past: what `name` means is a version, and its record is in the store."""
     if name.when is None:
         return
-    tables = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
-    if heads := [table.id for _, table in tables if history.needs_capture(table, name.when)]:
+
+    def concerned(snap: Snapshot) -> list[Item]:
+        item = namespace.find(snap, name.parts)
+        if isinstance(name.when, Instant) and name.when.time > snap.now:
+            return []
+        if item.is_table:
+            return [item]
+        # One that has been renamed may have been there at that time.
+        moved = [table for table in items.unsettled(snap) if table.stays]
+        return [table for _, table in namespace.tables_in(snap, item)] + moved
+
+    tables = engine.read(concerned)
+    if heads := [table.id for table in tables if history.needs_capture(table, name.when)]:
         capture_heads(engine, heads)
-    elif name.when == "latest" and any(table.is_dirty for _, table in tables):
+    elif name.when == "latest" and any(table.is_dirty or table.unfinished == "open" for table in tables):
         # Its writer may have died with no mount there to make the version.
-        capture_heads(engine, ripe_among(engine, {table.id for _, table in tables}))
+        capture_heads(engine, ripe_among(engine, {table.id for table in tables}))
     wait_for_journal(engine)
 
 

@@ -1,6 +1,7 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,9 +16,11 @@ from clonefs.errors import InvalidInput, NotFound
 from clonefs.tables import history, lifecycle, namespace, retention
 from clonefs.tables.names import LEVELS, Instant, Name, Number, Tag, When
 
+_Pick = Callable[[Item], tuple[Item, Version]]
+
 
 class Source(Struct, frozen=True):
-    """Something to clone, with all that a clone takes from it."""
+    """Something to clone or restore, with all that a clone takes from it."""
 
     name: str
     item: Item
@@ -35,17 +38,26 @@ class Source(Struct, frozen=True):
 
 def select(txn: Transaction, name: Name) -> Source:
     """What `name` means at this instant. Heads that no version holds become versions."""
+    return _select(txn, name, lambda table: history.pick(txn, table, name.when))
+
+
+def look(snap: Snapshot, name: Name) -> Source:
+    """As `select`, for a name with `@…` that `reading.prepare` has seen to."""
+    return _select(snap, name, lambda table: (table, history.resolve(snap, table, name.when)))
+
+
+def _select(snap: Snapshot, name: Name, pick: _Pick) -> Source:
     if not name.parts:
-        raise InvalidInput("the volume itself cannot be cloned. Name a database, schema or table.")
-    item = namespace.find(txn, name.parts)
+        raise InvalidInput("the volume itself has no versions. Name a database, schema or table.")
+    item = namespace.find(snap, name.parts)
     if not item.is_table and isinstance(name.when, Number):
         raise InvalidInput(
             f"{name} is a {LEVELS[item.depth]}, which has no version numbers. Use an instant or a tag."
         )
-    source = _Selection(txn, name.when).of(".".join(name.parts), item)
+    source = _Selection(snap, name.when, pick).of(".".join(name.parts), item)
     if name.when is not None and not source.tables():
         raise NotFound(f"no table of {name} has such a version. See `clonefs log {source.name}`.")
-    return replace(source, gates=_gates(txn, item))
+    return replace(source, gates=_gates(snap, item))
 
 
 def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
@@ -55,31 +67,33 @@ def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
 class _Selection:
     """At an instant, a schema or database holds what it held then, under the names of that time."""
 
-    def __init__(self, txn: Transaction, when: When) -> None:
-        self._txn, self._when = txn, when
+    def __init__(self, snap: Snapshot, when: When, pick: _Pick) -> None:
+        self._snap, self._when, self._pick = snap, when, pick
         self._held_then: dict[ItemId, dict[str, Item]] | None = None
 
     def of(self, name: str, item: Item) -> Source:
         if item.is_table:
-            return Source(name, *history.pick(self._txn, item, self._when))
+            return Source(name, *self._pick(item))
         children = []
         for key, member in sorted(self._members(item).items()):
             child = self.of(f"{name}.{key}", member)
             # Whoever is shut out of the place that it has moved to is shut out of its history too.
-            gates = () if member.parent == item.id else _gates(self._txn, member)
+            gates = () if member.parent == item.id else _gates(self._snap, member)
             children.append(replace(child, item=replace(child.item, name=key), gates=gates))
         return Source(name, item, None, tuple(children))
 
     def _members(self, container: Item) -> dict[str, Item]:
-        txn, when = self._txn, self._when
+        snap, when = self._snap, self._when
         if isinstance(when, Instant):
             if self._held_then is None:
-                self._held_then = _held_at(txn, when.time)
+                self._held_then = _held_at(snap, when.time)
             held = self._held_then.get(container.id, {})
-            return {key: one for key, one in held.items() if not one.is_table or _had_version(txn, one, when)}
+            return {
+                key: one for key, one in held.items() if not one.is_table or _had_version(snap, one, when)
+            }
         return {
             child.name: child
-            for child in items.children(txn, container.id)
+            for child in items.children(snap, container.id)
             if not child.is_table
             or when is None
             or (when.tag in child.tags if isinstance(when, Tag) else child.whole_version)

@@ -143,8 +143,8 @@ def test_a_closed_pipe_ends_a_command_quietly(make_volume):
     lake = make_volume(check=False)
     synthetic.fill(lake, "db.s.t", 4000)
     for flags in ("", "--json"):
-        script = f"{{ $CLONEFS files db.s.t {flags} | head -1; }} 2>&1"
-        assert len(shell(script, CLONEFS_VOLUME=lake.directory).splitlines()) == 1
+        script = f"{{ {{ $CLONEFS files db.s.t {flags} || echo $? >&2; }} | true; }} 2>&1"
+        assert shell(script, CLONEFS_VOLUME=lake.directory) == "141\n"
 
 
 def test_ctrl_c_ends_a_stuck_import_at_once_and_nothing_lands(faulty_minio, make_volume, orders_directory):

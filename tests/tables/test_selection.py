@@ -42,12 +42,23 @@ def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, see
     for number, (instant, state) in enumerate(states):
         lake.clone("prod", f"copy{number}", as_of=instant)
         assert everything(lake, f"copy{number}") == state
+        sizes = {f"prod.{name}": len(files["f"]) for name, files in state.items()}
+        assert {table.name: table.bytes for table in lake.ls("prod", instant)} == sizes
+        assert lake.describe("prod", instant).bytes == sum(sizes.values())
     last = everything(lake, "prod"), everything(lake, "other")
     for instant, state in states[::3]:
         restoring = lake.restore("prod", as_of=instant)
         assert state.items() <= everything(lake, "prod").items()
         lake.restore(before=restoring.transaction)
         assert (everything(lake, "prod"), everything(lake, "other")) == last
+
+
+def test_a_head_that_no_version_holds_is_listed_where_it_was(lake):
+    import_files(lake, "prod.s.t", {"f": b"1"})
+    put(lake, "prod.s.t", "g", b"2")
+    instant = now(lake)
+    lake.rename("prod.s.t", "other.s.t")
+    assert [(table.name, table.files) for table in lake.ls("prod", instant)] == [("prod.s.t", 2)]
 
 
 def test_a_restore_swaps_tables_back_with_their_history(lake):
