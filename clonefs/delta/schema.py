@@ -120,11 +120,6 @@ def plain(type: pa.DataType) -> pa.DataType:
     return plain(type.storage_type) if isinstance(type, pa.BaseExtensionType) else type
 
 
-def _is_list(type: pa.DataType) -> bool:
-    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-    return isinstance(type, kinds) and not pa.types.is_map(type)
-
-
 def _field_types(fields: list[pa.Field], above: str) -> dict[str, DeltaType]:
     for name, count in Counter(field.name.lower() for field in fields).items():
         if count > 1:
@@ -161,7 +156,7 @@ def _delta_type(type: pa.DataType, column: str) -> DeltaType:
     if pa.types.is_map(type):
         key, value = _delta_type(type.key_type, column), _delta_type(type.item_type, column)
         return {"type": "map", "keyType": key, "valueType": value, "valueContainsNull": True}
-    if _is_list(type):
+    if columns.is_list(type):
         return {"type": "array", "elementType": _delta_type(type.value_type, column), "containsNull": True}
     raise Inexpressible(f"the column {column} is {type}, for which Delta has no type")
 
@@ -176,7 +171,7 @@ def _require_readable_as(stored: pa.DataType, wanted: pa.DataType, column: str) 
     elif pa.types.is_map(stored) and pa.types.is_map(wanted):
         _require_readable_as(stored.key_type, wanted.key_type, column)
         _require_readable_as(stored.item_type, wanted.item_type, column)
-    elif _is_list(stored) and _is_list(wanted):
+    elif columns.is_list(stored) and columns.is_list(wanted):
         _require_readable_as(stored.value_type, wanted.value_type, column)
     elif pa.types.is_decimal(stored) and pa.types.is_decimal(wanted) and stored.scale == wanted.scale:
         return

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from datetime import date, datetime
+from decimal import Decimal
 
 import duckdb
 import polars as pl
@@ -77,6 +78,25 @@ LAKES = {
     "text holds a number": (
         {"a": parquet(x=[7]), "b": parquet(x=["007"]), "c": parquet(x=pa.array(["c"]).dictionary_encode())},
         [{"x": "7"}, {"x": "007"}, {"x": "c"}],
+    ),
+    "a narrower type in the first file cuts no value of the second": (
+        {
+            "a": parquet(
+                flag=[True], day=[date(2026, 3, 1)], n=pa.array([5], pa.int32()), deep=[[{"x": True}]]
+            ),
+            "b": parquet(flag=[5], day=[datetime(2026, 3, 1, 12)], n=[date(2026, 3, 1)], deep=[[{"x": 5}]]),
+        },
+        [
+            {"flag": 1, "day": datetime(2026, 3, 1), "n": "5", "deep": [{"x": 1}]},
+            {"flag": 5, "day": datetime(2026, 3, 1, 12), "n": "2026-03-01", "deep": [{"x": 5}]},
+        ],
+    ),
+    "a decimal beside other numbers": (
+        {
+            "a": parquet(i=[2**63 - 1], f=pa.array([1.5], pa.float32())),
+            "b": parquet(i=[Decimal("0.5")], f=[Decimal("16777217.5")]),
+        },
+        [{"i": Decimal(f"{2**63 - 1}.0"), "f": 1.5}, {"i": Decimal("0.5"), "f": 16777217.5}],
     ),
     "INT96 does not wrap around": (
         {"a": parquet_of(pa.table({"t": [datetime(9999, 12, 31)]}), use_deprecated_int96_timestamps=True)},

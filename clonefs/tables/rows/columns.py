@@ -92,16 +92,61 @@ def _is_text(type: pa.DataType) -> bool:
     return bool(pa.types.is_string(type) or pa.types.is_large_string(type) or pa.types.is_string_view(type))
 
 
+def is_list(type: pa.DataType) -> bool:
+    kinds = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(type, kinds) and not pa.types.is_map(type)
+
+
+def _is_number(type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
+
+
 def _widened(known: pa.Field, other: pa.Field) -> pa.Field:
-    """A field that holds both, or the first where there is none."""
+    """A field that holds both."""
     if known.equals(other):
         return known
+    known, other = _beside(known, other.type), _beside(other, known.type)
     plain = [field.with_type(_decoded(field.type)) for field in (known, other)]
     for pair in ((known, other), plain):
         with suppress(pa.ArrowException):
             return pa.unify_schemas(
                 [pa.schema([field]) for field in pair], promote_options="permissive"
             ).field(0)
-    # Text holds any number or date, whereas reading "007" as a number would change it.
-    texts = [field for field in plain if _is_text(field.type)]
-    return (texts[0] if texts else known).with_nullable(known.nullable or other.nullable)
+    common = _common_type(plain[0].type, plain[1].type)
+    return known.with_type(common).with_nullable(known.nullable or other.nullable)
+
+
+def _beside(field: pa.Field, other: pa.DataType) -> pa.Field:
+    """Beside a decimal, Arrow leaves an integer a digit too few, and a float its seven."""
+    if pa.types.is_decimal(other) and pa.types.is_integer(field.type):
+        return field.with_type(pa.decimal128(len(str(2**field.type.bit_width))))
+    if pa.types.is_decimal(other) and pa.types.is_floating(field.type):
+        return field.with_type(pa.float64())
+    return field
+
+
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """For types that Arrow does not unify, and would yet cast: 5 to true, or a timestamp to its day."""
+    if pa.types.is_struct(first) and pa.types.is_struct(second):
+        fields = {field.name: field for field in first}
+        for field in second:
+            fields[field.name] = _widened(fields.get(field.name, field), field)
+        return pa.struct(field.with_nullable(True) for field in fields.values())
+    if is_list(first) and is_list(second):
+        return pa.list_(_widened(first.value_field, second.value_field.with_name(first.value_field.name)))
+    if pa.types.is_map(first) and pa.types.is_map(second):
+        return pa.map_(
+            _widened(first.key_field, second.key_field), _widened(first.item_field, second.item_field)
+        )
+    for narrow, wide in ((second, first), (first, second)):
+        if (
+            _is_text(wide)
+            or (pa.types.is_boolean(narrow) and _is_number(wide))
+            or (pa.types.is_timestamp(wide) and (pa.types.is_date(narrow) or pa.types.is_timestamp(narrow)))
+        ):
+            return wide
+    # Text holds any number or time. What is left cannot be cast, so reading it fails.
+    has_text = all(
+        _is_number(one) or pa.types.is_boolean(one) or pa.types.is_temporal(one) for one in (first, second)
+    )
+    return pa.string() if has_text else first
