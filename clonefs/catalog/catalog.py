@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from threading import Lock, RLock
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -34,6 +34,8 @@ T = TypeVar("T")
 _IDLE_CONNECTIONS = 8
 _FORK_WAITS_SECONDS = 5
 _NOBODY = Actor()
+#: The transaction that a connection is lent with, if any.
+_Kind = Literal["read", "write"] | None
 
 
 class _Job(Struct, frozen=True):
@@ -103,15 +105,22 @@ class Catalog:
     @contextmanager
     def snapshot(self, view: LeaseId = SHARED) -> Iterator[Snapshot]:
         """For long scans. `read` also survives a lost connection."""
-        with self._connection(write=False) as db:
+        with self._connection("read") as db:
             yield self._snapshot(db, view)
 
     def read(self, work: Callable[[Snapshot], T], view: LeaseId = SHARED) -> T:
+        return self._ask("read", lambda db: work(self._snapshot(db, view)))
+
+    def newest_seq(self) -> int:
+        """The cheapest way to learn whether anything has changed."""
+        return self._ask(None, lambda db: db.newest_seq())
+
+    def _ask(self, kind: _Kind, question: Callable[[Connection], T]) -> T:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
-                with self.snapshot(view) as snap:
-                    return work(snap)
+                with self._connection(kind) as db:
+                    return question(db)
             except ConnectionLost:
                 if time.monotonic() > deadline:
                     raise
@@ -119,7 +128,7 @@ class Catalog:
     @contextmanager
     def exclusive(self) -> Iterator[Connection]:
         """A bare write transaction, for work on the catalog as a whole."""
-        with self._connection(write=True) as db:
+        with self._connection("write") as db:
             yield db
             db.commit()
 
@@ -179,7 +188,7 @@ class Catalog:
         results = []
         committing = False
         try:
-            with self._connection(write=True) as db:
+            with self._connection("write") as db:
                 start = self._snapshot(db, SHARED)
                 for job in batch:
                     try:
@@ -218,7 +227,7 @@ class Catalog:
     def _has_landed(self, seq: int, token: int) -> bool:
         try:
             # Under the write lock, so that a commit that is still on its way has ended.
-            with self._connection(write=True) as db:
+            with self._connection("write") as db:
                 return changelog.has_landed(self._snapshot(db, SHARED), seq, token)
         except CatalogUnavailable as error:
             raise CatalogUnavailable(f"the change may or may not have been made: {error}") from error
@@ -227,12 +236,12 @@ class Catalog:
         return Snapshot(db, self.database.location, self.clock, self._sealed, view)
 
     @contextmanager
-    def _connection(self, *, write: bool) -> Iterator[Connection]:
+    def _connection(self, kind: _Kind) -> Iterator[Connection]:
         user = object()
         try:
             with _no_fork:
                 _users.add(user)
-            db = self._begin(write=write)
+            db = self._begin(kind)
             try:
                 yield db
             finally:
@@ -251,16 +260,16 @@ class Catalog:
                 with suppress(IndexError):
                     self._idle.popleft().close()
 
-    def _begin(self, *, write: bool) -> Connection:
+    def _begin(self, kind: _Kind) -> Connection:
         while True:
             try:
                 db, fresh = self._idle.pop(), False
             except IndexError:
                 db, fresh = self.database.connect(), True
             try:
-                if write:
+                if kind == "write":
                     db.begin_write()
-                else:
+                elif kind == "read":
                     db.begin_read()
             except BaseException as error:
                 db.close()

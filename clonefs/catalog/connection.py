@@ -37,6 +37,9 @@ class Connection(Protocol):
     def has_catalog(self) -> bool:
         """Whether the catalog's tables exist."""
 
+    def newest_seq(self) -> int:
+        """The volume's sequence number, in one statement that needs no transaction."""
+
     def begin_read(self) -> None:
         """Start a snapshot, which blocks no writer."""
 
@@ -70,9 +73,6 @@ class Database(Protocol):
 
     def set_aside(self, label: str) -> str:
         """Move the catalog out of the way, whole, and say where it is now."""
-
-    def scrub(self) -> bool:
-        """Rewrite the database's files without what was deleted. False if a reader prevents it."""
 
     def erase_deleted(self) -> str | None:
         """Rewrite the database's files without what was deleted, or say what prevents it."""

@@ -39,7 +39,7 @@ _SETTINGS = {
 }
 _SET_ALL = "".join(f"SET LOCAL {name} = '{value}'; " for name, value in _SETTINGS.items())
 _ROWS_PER_INSERT = 500
-_DEFAULT_OPTIONS = {
+_DEFAULT_OPTIONS: dict[str, str | int] = {
     # A standby may lag, and then shows files whose data has been collected.
     "target_session_attrs": "primary",
     "connect_timeout": 5,
@@ -152,9 +152,6 @@ class PostgresDatabase:
             connection.commit()
         return f"the schema {schema} of {self.location}"
 
-    def scrub(self) -> bool:
-        return not self.erase_deleted()
-
     def erase_deleted(self) -> str | None:
         with closing(self.connect()) as connection:
             [(now,)] = connection.rows("SELECT (txid_current() % 4294967296)::text")
@@ -212,6 +209,9 @@ class PostgresConnection:
         return bool(
             self.rows("SELECT 1 FROM pg_tables WHERE schemaname = 'clonefs' AND tablename = 'volume'")
         )
+
+    def newest_seq(self) -> int:
+        return int(self.rows("SELECT seq FROM clonefs.volume")[0][0])
 
     def begin_read(self) -> None:
         self._only_reads = True

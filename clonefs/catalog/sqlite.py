@@ -95,9 +95,6 @@ class SqliteDatabase:
                 self.path.with_name(name).rename(folder / name)
         return str(folder / self.path.name)
 
-    def scrub(self) -> bool:
-        return not self.erase_deleted()
-
     def erase_deleted(self) -> str | None:
         with closing(self.connect()) as connection:
             connection.take_turn()
@@ -157,6 +154,9 @@ class SqliteConnection:
 
     def has_catalog(self) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = 'volume'"))
+
+    def newest_seq(self) -> int:
+        return int(self.rows("SELECT seq FROM volume")[0][0])
 
     def begin_read(self) -> None:
         self.run("BEGIN")

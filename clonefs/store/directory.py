@@ -147,7 +147,7 @@ class DirectoryStore:
                 with open(unfinished, "xb", opener=self._open_with_mode) as file:
                     yield file
                     file.flush()
-                    sync_to_disk(file.fileno())
+                    _sync(file.fileno())
                 give_name(unfinished, path)
             finally:
                 Path(unfinished).unlink(missing_ok=True)
@@ -222,8 +222,7 @@ def _link_if_free(unfinished: str, path: str) -> None:
         raise KeyTaken(f"{path} already exists.") from None
 
 
-def sync_to_disk(descriptor: int) -> None:
-    """`fsync`, to the disk itself."""
+def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
     # On macOS that leaves the bytes in the drive's cache. A network share has none to flush.
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
@@ -237,7 +236,7 @@ def sync_to_disk(descriptor: int) -> None:
 def sync_path(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        sync_to_disk(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)
 

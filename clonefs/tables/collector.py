@@ -85,7 +85,7 @@ def end_dropped(txn: Transaction, item: Item) -> int:
 
 
 def _wait_for_holders(engine: Engine) -> None:
-    newest = engine.read(lambda snap: snap.volume.seq)
+    newest = engine.catalog.newest_seq()
     engine.ask_mounts("refresh")
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:

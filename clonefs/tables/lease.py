@@ -122,7 +122,7 @@ class Lease:
         """Renew, if the lease is held and has anything new to say."""
         if self.id is None:
             return
-        seen, pins = self._to_report(self._catalog.read(lambda snap: snap.volume.seq))
+        seen, pins = self._to_report(self._catalog.newest_seq())
         if (seen, pins) != (self._seen, self._reported) or time.monotonic() - self._renewed > _RENEW_SECONDS:
             self.renew()
 

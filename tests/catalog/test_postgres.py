@@ -64,6 +64,14 @@ def test_a_volume_rides_out_a_restart_and_never_reads_from_a_standby(tmp_path):
             clonefs.open(tmp_path)
 
 
+def test_the_newest_sequence_number_outlasts_a_lost_connection(lake, url):
+    catalog = lake.engine.catalog
+    seq = catalog.write(lambda txn: txn.seq)
+    others = "pg_stat_activity WHERE datname = '{database}' AND pid <> pg_backend_pid()"
+    administer(url, f"SELECT pg_terminate_backend(pid) FROM {others}")
+    assert catalog.newest_seq() == seq
+
+
 def test_the_servers_own_time_limits_end_no_long_work(lake, url):
     for limit in ("statement_timeout", "idle_in_transaction_session_timeout"):
         administer(url, f"ALTER DATABASE {{database}} SET {limit} = '300ms'")

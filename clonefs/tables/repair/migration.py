@@ -62,7 +62,7 @@ def _has_copy(engine: Engine, database: Database, *, resuming: bool) -> bool:
     """Whether this move has filled the destination. What an earlier move retired there is set aside."""
     if (there := _volume_in(engine, database)) is None:
         return False
-    if there.id == engine.config.id and resuming and there.seq > engine.read(lambda snap: snap.volume.seq):
+    if there.id == engine.config.id and resuming and there.seq > engine.catalog.newest_seq():
         return True
     if there.id != engine.config.id or not there.superseded:
         raise AlreadyExists(f"{database.location} already holds a catalog. Use an empty database.")
