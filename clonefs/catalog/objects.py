@@ -150,6 +150,22 @@ def add_foreign(txn: Transaction, found: Sequence[tuple[str, Content, Foreign]])
     return new
 
 
+def add_found(txn: Transaction, contents: Mapping[str, Content]) -> list[StoredObject]:
+    """Live rows for keys of ours that have none. The caller refers to them in this transaction."""
+    new = [StoredObject(ObjectId(txn.new_id()), key, content) for key, content in contents.items()]
+    _insert(txn, new, "live", None)
+    return new
+
+
+def forget_unreferenced(txn: Transaction) -> None:
+    """Delete the rows of our live objects that nothing points at, and leave their keys in the store."""
+    rows = txn.db.rows(
+        "DELETE FROM objects WHERE refs = 0 AND state = 'live' AND source IS NULL RETURNING id"
+    )
+    run_for(txn.db, "DELETE FROM contents WHERE id IN ({ids})", (row[0] for row in rows))
+    txn.journal("objects", *(row[0] for row in rows))
+
+
 def _insert(txn: Transaction, new: Sequence[StoredObject], state: str, lease: LeaseId | None) -> None:
     txn.db.run_many(
         "INSERT INTO objects (id, key, state, size, digest, source, lease, released)"
@@ -192,6 +208,17 @@ def load_schemas(snap: Snapshot, ids: Sequence[SchemaId]) -> dict[SchemaId, byte
         rows_for(snap.db, "SELECT id, body FROM schemas WHERE id IN ({ids})", ids)
     )
     return {schema: found[schema] for schema in ids}
+
+
+def without_schema(snap: Snapshot) -> dict[SchemaId, list[StoredObject]]:
+    """For each schema that has no row, a few of the objects that have it."""
+    known = {row[0] for row in snap.db.rows("SELECT id FROM schemas")}
+    having: dict[SchemaId, list[ObjectId]] = {}
+    for rows in snap.db.stream("SELECT id, body FROM contents"):
+        for row_id, body in rows:
+            if (schema := _decode_content(body).schema) and schema not in known:
+                having.setdefault(schema, []).append(row_id)
+    return {schema: list(load(snap, ids[-10:]).values()) for schema, ids in having.items()}
 
 
 def mark_damaged(txn: Transaction, ids: Iterable[ObjectId], damaged: bool = True) -> None:

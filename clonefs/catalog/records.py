@@ -78,7 +78,7 @@ def decode(body: bytes | memoryview, where: str) -> Record:
     try:
         packed = (frame := zstandard.ZstdDecompressor().decompressobj()).decompress(body)
         # The checksum comes last, and zstd takes its absence for input that is yet to come.
-        if not frame.eof:
+        if not frame.eof or frame.unused_data:
             raise Damaged(f"{where} is damaged: it is not whole.")
         if (found := msgpack.decode(packed, type=_Header).format) > FORMAT:
             raise CatalogUnavailable(f"{where} has format {found}, from a newer release. Upgrade clonefs.")

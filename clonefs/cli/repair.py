@@ -13,6 +13,7 @@ from clonefs.errors import Damaged
 if TYPE_CHECKING:
     from clonefs.tables.repair.fsck import Problem
     from clonefs.tables.repair.holders import Holder
+    from clonefs.tables.repair.recovery import Recovery
 
 _SHOWN_ORPHANS = 20
 
@@ -64,9 +65,15 @@ def _next_step(problems: "Sequence[Problem]") -> str:
 @click.option("--endpoint", metavar="URL", help="An S3 server other than Amazon's.")
 @click.option("--catalog", metavar="URL", help="A PostgreSQL database to rebuild into. Default: SQLite.")
 @click.option("--take-over", is_flag=True, help="Go on though another catalog may be in use. It only reads.")
+@click.option("--salvage", is_flag=True, help="Go on past damage to the journal, and list what it took.")
 @json_option
 def recover(
-    store: str | None, endpoint: str | None, catalog: str | None, take_over: bool, as_json: bool
+    store: str | None,
+    endpoint: str | None,
+    catalog: str | None,
+    take_over: bool,
+    salvage: bool,
+    as_json: bool,
 ) -> None:
     """Rebuild a volume from its store alone, or make a copied volume the live one."""
     with progress_bar("reading the journal") as progress:
@@ -76,30 +83,46 @@ def recover(
             endpoint=endpoint,
             catalog=catalog,
             take_over=take_over,
+            salvage=salvage,
             progress=progress,
         )
     if as_json:
         print_json(report)
     else:
-        held = f"{counted(report.tables, 'table')} and {counted(report.versions, 'version')}"
-        if report.rebuilt:
-            click.echo(f"Recovered {held} into {report.volume}, as of {moment(report.as_of)}.")
-        else:
-            click.echo(f"The catalog {report.catalog} was up to date, and is now the live one, with {held}.")
-        if report.set_aside:
-            click.echo(f"The catalog that was there is kept as {report.set_aside}.")
-        if report.orphans:
-            click.echo(
-                f"No version holds {counted(len(report.orphans), 'object')}"
-                f" ({size(sum(orphan.bytes for orphan in report.orphans))}). Each is one file's bytes; copy"
-                f" any that you need before {moment(report.orphans[0].kept_until)}:"
-            )
-        for orphan in report.orphans[:_SHOWN_ORPHANS]:
-            click.echo(f"  {orphan.url} ({size(orphan.bytes)})")
-        if len(report.orphans) > _SHOWN_ORPHANS:
-            click.echo("  ... and others: `clonefs fsck --json` lists them all.")
+        _print_recovery(report)
+    if report.damage and report.rebuilt:
+        note(
+            "whatever else the damaged part changed is undone, such as a table's last version, a drop or a"
+            " setting. Check recent changes and permissions before you rely on them."
+        )
     if report.objects_missing:
         note(f"the store lacks {counted(report.objects_missing, 'object')}. `clonefs fsck` names the files.")
+
+
+def _print_recovery(report: "Recovery") -> None:
+    for damage in report.damage:
+        click.echo(printable(damage))
+    for loss in report.losses:
+        click.echo(printable(f"{loss.name}: {loss.message}"))
+        for path in loss.paths:
+            click.echo(printable(f"  without {path}"))
+    held = f"{counted(report.tables, 'table')} and {counted(report.versions, 'version')}"
+    if report.rebuilt:
+        click.echo(f"Recovered {held} into {report.volume}, as of {moment(report.as_of)}.")
+    else:
+        click.echo(f"The catalog {report.catalog} was up to date, and is now the live one, with {held}.")
+    if report.set_aside:
+        click.echo(f"The catalog that was there is kept as {report.set_aside}.")
+    if report.orphans:
+        click.echo(
+            f"No version holds {counted(len(report.orphans), 'object')}"
+            f" ({size(sum(orphan.bytes for orphan in report.orphans))}). Each is one file's bytes; copy"
+            f" any that you need before {moment(report.orphans[0].kept_until)}:"
+        )
+    for orphan in report.orphans[:_SHOWN_ORPHANS]:
+        click.echo(f"  {orphan.url} ({size(orphan.bytes)})")
+    if len(report.orphans) > _SHOWN_ORPHANS:
+        click.echo("  ... and others: `clonefs fsck --json` lists them all.")
 
 
 @command("migrate", "--catalog postgresql://db.example.com/lake")

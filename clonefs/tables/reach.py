@@ -41,14 +41,17 @@ def below(
     snap: Snapshot, roots: Iterable[NodeId | None], sparing: Iterable[NodeId | None] = ()
 ) -> set[ObjectId]:
     """The objects in these trees, but for those in nodes that the `sparing` trees share."""
-    nodes = _nodes_below(snap, roots, _nodes_below(snap, sparing, set()))
+    return objects_in(snap, nodes_below(snap, roots, nodes_below(snap, sparing, set())))
+
+
+def objects_in(snap: Snapshot, nodes: set[NodeId]) -> set[ObjectId]:
     rows = rows_for(snap.db, "SELECT object FROM entries WHERE object IS NOT NULL AND node IN ({ids})", nodes)
     return {row[0] for row in rows}
 
 
-def _nodes_below(snap: Snapshot, roots: Iterable[NodeId | None], spared: set[NodeId]) -> set[NodeId]:
+def nodes_below(snap: Snapshot, roots: Iterable[NodeId | None], spared: set[NodeId]) -> set[NodeId]:
     found: set[NodeId] = set()
-    level = {root for root in roots if root is not None} - spared
+    level = {root for root in roots if root is not None and root not in spared}
     while level:
         found |= level
         rows = rows_for(snap.db, "SELECT child FROM entries WHERE node IN ({ids})", level)

@@ -1,10 +1,14 @@
 """Reading the journal back: its newest checkpoint and the records after it, checked and kept on disk."""
 
-import os
+import mmap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
+
+import zstandard
+from msgspec.structs import replace
 
 from clonefs.catalog import records
 from clonefs.catalog.connection import batched
@@ -21,88 +25,104 @@ _REQUESTS_AT_ONCE = 32
 class Playback:
     """A local copy of the journal, so that no transaction that replays it waits for the store."""
 
-    def __init__(self, store: Store, volume: str, scratch: Path) -> None:
-        self._store, self._volume = store, volume
-        self._checkpoint, self._records = scratch / "checkpoint", scratch / "records"
-        self._newest: Record | None = None
-        self._records.touch()
+    def __init__(self, store: Store, volume: str, scratch: Path, *, salvage: bool = False) -> None:
+        """With `salvage` it passes over damage. An empty `volume` is taken from the first record."""
+        self._store, self._volume, self._salvage = store, volume, salvage
+        self._copy = scratch / "journal"
+        self._copy.touch()
+        self._readable = Record(records.FORMAT, volume, 0, 0, 0, 0, 0, 0, "", "")
+        self._checkpoint = self._number = 0
+        #: What could not be read.
+        self.damage: list[str] = []
         #: When the store last saw the journal change.
         self.modified_ns = 0
 
     @property
     def newest(self) -> Record:
-        if self._newest is None:
-            raise Damaged(f"{self._store.url}/{RECORDS} is empty.")
-        return self._newest
+        """The last record that could be read, with the number of the last that there is."""
+        return replace(self._readable, number=self._number)
 
     def catch_up(self, progress: Progress = no_progress) -> None:
         """Fetch whatever the copy lacks."""
+        checkpoints = numbered(self._store, CHECKPOINTS, self._number)
         while True:
-            checkpoints = numbered(self._store, CHECKPOINTS, self._number)
-            try:
-                if checkpoints:
-                    self._start_from(checkpoints[max(checkpoints)], max(checkpoints))
-                self._fetch_records(progress)
-                return
-            except (Damaged, KeyMissing) as error:
-                # Unless a newer checkpoint has just replaced what we were reading, it is lost.
-                if not numbered(self._store, CHECKPOINTS, max(checkpoints, default=self._number)):
-                    raise Damaged(str(error)) from error
+            if checkpoints:
+                self._start_from(checkpoints[max(checkpoints)], max(checkpoints))
+            self._fetch_records(progress)
+            # A newer checkpoint may just have replaced what we were reading.
+            if not (self.damage and (checkpoints := numbered(self._store, CHECKPOINTS, self._checkpoint))):
+                break
+        if not self._number:
+            self.damage = [f"{self._store.url}/{RECORDS} is empty."]
+        if self.damage and not self._salvage:
+            raise Damaged(self.damage[0])
 
     def __iter__(self) -> Iterator[Record]:
-        for path in (self._checkpoint, self._records):
-            if path.exists():
-                yield from (records.decode(body, str(path)) for body in _frames(path))
-
-    @property
-    def _number(self) -> int:
-        return self._newest.number if self._newest else 0
+        with self._copy.open("rb") as copy:
+            while header := copy.read(FRAME.size):
+                yield records.decode(copy.read(*FRAME.unpack(header)), str(self._copy))
 
     def _start_from(self, checkpoint: Listed, number: int) -> None:
-        self._records.write_bytes(b"")
-        scratch = open_store(str(self._checkpoint.parent))
-        scratch.copy(self._store, checkpoint.key, self._checkpoint.name, checkpoint.size)
-        whole = checkpoint.size - FRAME.size
-        for body in _frames(self._checkpoint):
-            self._newest = self._checked(body, checkpoint.key, number)
-            whole -= FRAME.size + len(body)
-        if whole or not _ends_properly(self._checkpoint) or self._number != number:
-            raise Damaged(f"{self._store.url}/{checkpoint.key} is damaged: it is not whole.")
+        self._checkpoint = self._number = number
         self.modified_ns = checkpoint.modified_ns
+        fetched = self._copy.with_name("checkpoint")
+        is_whole = False
+        with self._copy.open("wb") as copy, suppress(Damaged, KeyMissing):
+            open_store(str(fetched.parent)).copy(self._store, checkpoint.key, fetched.name, checkpoint.size)
+            with fetched.open("rb") as file:
+                is_whole = self._keep_pieces(file, checkpoint, copy)
+            fetched.unlink()
+        self.damage = [] if is_whole else [f"{self._store.url}/{checkpoint.key} is damaged: it is not whole."]
+
+    def _keep_pieces(self, file: BinaryIO, checkpoint: Listed, copy: BinaryIO) -> bool:
+        """Keep every piece that can be read, and say whether that is all of them."""
+        is_whole, end = True, checkpoint.size - FRAME.size
+        while (start := file.tell()) < end:
+            [length] = FRAME.unpack(file.read(FRAME.size))
+            try:
+                self._keep(file.read(length) if length <= end - start else b"", checkpoint.key, copy)
+            except Damaged:
+                is_whole = False
+                # Its length may be what is wrong, so the next piece is found by how it starts.
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    following = content.find(zstandard.FRAME_HEADER, start + FRAME.size + 1)
+                file.seek(end if following < 0 else following - FRAME.size)
+        return is_whole and end > 0 and file.read() == FRAME.pack(0)
 
     def _fetch_records(self, progress: Progress) -> None:
+        def fetch(number: int) -> bytes | memoryview | None:
+            with suppress(KeyMissing):
+                return self._store.get(record_key(number))
+            return None
+
         listed = numbered(self._store, RECORDS, self._number)
         done, total = 0, sum(found.size for found in listed.values())
-        wanted = range(self._number + 1, max(listed, default=0) + 1)
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool, self._records.open("ab") as file:
+        last = max(listed, default=self._number)
+        if emptied := {number for number, found in listed.items() if not found.size}:
+            where = f"{self._store.url}/{record_key(max(emptied))}"
+            self.damage.append(f"{where} is empty ({len(emptied):,} are), and no checkpoint holds it.")
+        wanted = (number for number in range(self._number + 1, last + 1) if number not in emptied)
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool, self._copy.open("ab") as copy:
             for numbers in batched(wanted, 2 * _REQUESTS_AT_ONCE):
-                keys = [record_key(number) for number in numbers]
-                for number, key, body in zip(numbers, keys, pool.map(self._store.get, keys), strict=True):
-                    self._newest = self._checked(body, key, number)
-                    file.write(FRAME.pack(len(body)) + body)
-                    done += len(body)
+                if self.damage and not self._salvage:
+                    break
+                for number, body in zip(numbers, pool.map(fetch, numbers), strict=True):
+                    try:
+                        done += self._keep(body, record_key(number), copy)
+                    except Damaged as error:
+                        self.damage.append(str(error))
                 progress(done, total)
+        self._number = last
         self.modified_ns = max([self.modified_ns, *(found.modified_ns for found in listed.values())])
 
-    def _checked(self, body: bytes | memoryview, key: str, number: int) -> Record:
+    def _keep(self, body: bytes | memoryview | None, key: str, copy: BinaryIO) -> int:
         where = f"{self._store.url}/{key}"
+        if body is None:
+            raise Damaged(f"{where} does not exist.")
         record = records.decode(body, where)
-        if (record.volume, record.number) != (self._volume, number):
+        self._volume = self._volume or record.volume
+        if (record.volume, record.number) != (self._volume, int(key.rpartition("/")[2])):
             raise Damaged(f"{where} is damaged: it is record {record.number} of the volume {record.volume}.")
-        return record
-
-
-def _ends_properly(checkpoint: Path) -> bool:
-    with checkpoint.open("rb") as file:
-        file.seek(-FRAME.size, os.SEEK_END)
-        return file.read() == FRAME.pack(0)
-
-
-def _frames(path: Path) -> Iterator[bytes]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        for header in iter(partial(file.read, FRAME.size), b""):
-            length = FRAME.unpack(header)[0] if len(header) == FRAME.size else 0
-            if not 0 < length <= size - file.tell():
-                return
-            yield file.read(length)
+        self._readable = record
+        copy.write(FRAME.pack(len(body)) + body)
+        return len(body)

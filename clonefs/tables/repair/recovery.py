@@ -2,13 +2,15 @@
 
 import os
 import secrets
+import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from clonefs.catalog import counts, items, leases, nodes, objects, records, versions
@@ -33,10 +35,11 @@ from clonefs.store.interface import Store
 from clonefs.store.probe import require_conditional_writes
 from clonefs.tables import config, creation, mounts, retention
 from clonefs.tables.config import LOCAL_STORE, SQLITE_CATALOG, STAGING, Config
-from clonefs.tables.engine import Progress
+from clonefs.tables.engine import Engine, Progress
 from clonefs.tables.journal import Journal, record_key
 from clonefs.tables.repair import survey
 from clonefs.tables.repair.playback import Playback
+from clonefs.tables.repair.salvage import Loss, mend
 from clonefs.tables.repair.survey import Orphan
 from clonefs.tables.times import SECOND, format_instant, to_datetime
 
@@ -44,6 +47,7 @@ from clonefs.tables.times import SECOND, format_instant, to_datetime
 ID_GAP = 1 << 40
 #: A table that is being written gets a version, and so a record, twice as often.
 _SILENCE_OF_THE_DEAD = 600 * SECOND
+_Mending = Callable[[Transaction], list[Loss]]
 
 
 class Recovery(Struct, frozen=True):
@@ -62,6 +66,9 @@ class Recovery(Struct, frozen=True):
     objects_missing: int
     #: What no version holds: files closed since their table's last version, and uncollected garbage.
     orphans: list[Orphan]
+    #: After a salvage: what could not be read of the journal, and what is known to follow from that.
+    damage: list[str]
+    losses: list[Loss]
 
 
 def run(
@@ -71,22 +78,23 @@ def run(
     catalog_url: str | None,
     *,
     take_over: bool,
-    salvage: bool = False,
+    salvage: bool,
     progress: Progress,
 ) -> Recovery:
     """What is not given comes from the directory's own `clonefs.toml`."""
-    made, store = _settings(directory, store_url, endpoint, catalog_url)
+    made, store = _settings(directory, store_url, endpoint, catalog_url, salvage=salvage)
     database = config.database_at(directory, made.catalog)
     in_place = any((directory / name).exists() for name in (config.FILE_NAME, SQLITE_CATALOG))
-    rebuilt, set_aside = False, None
+    rebuilt, set_aside, losses = False, None, []
     with nullcontext() if in_place else creation.new_directory(directory):
         old = _catalog_in_the_way(database, made, take_over=take_over)
         require_conditional_writes(store)
         with Workspace(directory / STAGING) as scratch:
-            playback = Playback(store, made.id, scratch)
-            newest = _read_journal(playback, progress)
+            playback = Playback(store, made.id, scratch, salvage=salvage)
+            _read_journal(playback, progress)
+            salvaged = f"salvaged_{playback.newest.number}"
             # A store that lacks records of this catalog is a replica that lags, and may lack data too.
-            may_be_current = old is not None and old.stored_record <= newest.number
+            may_be_current = old is not None and old.stored_record <= playback.newest.number
             if not (may_be_current and _adopt(database, store, made, scratch)):
                 if not take_over:
                     _require_abandoned(playback, store, database)
@@ -95,22 +103,45 @@ def run(
                     set_aside = database.set_aside(f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
                 database.create()
                 with closing(Catalog(database, Clock())) as catalog:
-                    catalog.create(made.id, store.url, made.endpoint, partial(_rebuild, playback, fence))
-                rebuilt, newest = True, playback.newest
+                    rebuild = partial(_rebuild, playback, fence, _mending(playback, store, salvaged))
+                    rebuilt, losses = True, catalog.create(made.id, store.url, made.endpoint, rebuild)
         config.save(directory, made)
-    with closing(Catalog(database, Clock())) as catalog:
-        Journal(catalog, store, directory / STAGING).flush()
-        found = survey.take(catalog, store)
-        catalog.write(lambda txn: objects.add_orphans(txn, found.strays))
-        tables, kept = catalog.read(_holdings)
-        orphans = catalog.read(partial(survey.orphans, store))
-    where = (str(directory), store.url, database.location)
-    as_of = to_datetime(newest.time)
-    return Recovery(*where, rebuilt, set_aside, as_of, tables, kept, len(found.amiss), orphans)
+    with closing(Engine(directory)) as engine:
+        engine.journal.flush()
+        found = survey.take(engine.catalog, store)
+        if playback.damage:
+            losses += _finish_salvage(engine, found.strays, salvaged, progress)
+        else:
+            engine.catalog.write(lambda txn: objects.add_orphans(txn, found.strays))
+        tables, kept = engine.read(_holdings)
+        return Recovery(
+            volume=str(directory),
+            store=store.url,
+            catalog=database.location,
+            rebuilt=rebuilt,
+            set_aside=set_aside,
+            as_of=to_datetime(playback.newest.time),
+            tables=tables,
+            versions=kept,
+            objects_missing=len(found.amiss),
+            orphans=engine.read(partial(survey.orphans, store)),
+            damage=playback.damage,
+            losses=losses,
+        )
+
+
+def _finish_salvage(engine: Engine, strays: dict[str, int], salvaged: str, progress: Progress) -> list[Loss]:
+    from clonefs.tables.repair import rereading
+
+    rereading.restore_schemas(engine)
+    losses = rereading.keep_strays(engine, strays, salvaged, progress)
+    # Last, so that a salvage that is interrupted still finds the damage when it is run again.
+    engine.journal.checkpoint()
+    return losses
 
 
 def _settings(
-    directory: Path, store_url: str | None, endpoint: str | None, catalog_url: str | None
+    directory: Path, store_url: str | None, endpoint: str | None, catalog_url: str | None, *, salvage: bool
 ) -> tuple[Config, Store]:
     old = config.load(directory) if (directory / config.FILE_NAME).exists() else None
     where = creation.checked_store_url(store_url, endpoint) or (old and old.store)
@@ -121,17 +152,34 @@ def _settings(
     if old and where == old.store:
         endpoint = endpoint or old.endpoint
     store = config.store_at(directory, where, endpoint)
-    if (marker := creation.read_marker(store)) is None:
+    marked = _marked_volume(store)
+    if not (volume := marked or (salvage and _volume_of_journal(store))):
         raise NotFound(
-            f"{store.url} is no volume's store: it has no {config.MARKER}. Check --store and --endpoint;"
-            f" by default a volume's store is the folder `{LOCAL_STORE}` in its directory."
+            f"{store.url} is no volume's store: it has no {config.MARKER} that can be read. Check --store and"
+            f" --endpoint; by default a volume's store is the folder `{LOCAL_STORE}` in its directory. If"
+            " only that key is lost, add --salvage."
         )
-    if old and old.id != marker.volume:
+    if old and old.id != volume:
         raise AlreadyExists(f"there is another volume at {directory}. Name a new directory with --volume.")
+    if not marked:
+        store.put(config.MARKER, json.encode(creation.Marker(volume)))
     if mounted := next((mount for mount in mounts.mounted() if mount.volume == directory), None):
         raise Refused(f"{directory} is mounted. Run `clonefs umount {mounted.point}` first.")
     setting = old.catalog if old and catalog_url is None else creation.catalog_setting(catalog_url)
-    return Config(marker.volume, where, setting, endpoint), store
+    return Config(volume, where, setting, endpoint), store
+
+
+def _marked_volume(store: Store) -> str | None:
+    with suppress(Damaged):
+        if marker := creation.read_marker(store):
+            return marker.volume
+    return None
+
+
+def _volume_of_journal(store: Store) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        (playback := Playback(store, "", Path(scratch), salvage=True)).catch_up()
+    return playback.newest.volume
 
 
 def _catalog_in_the_way(database: Database, made: Config, *, take_over: bool) -> VolumeRow | None:
@@ -153,14 +201,14 @@ def _catalog_in_the_way(database: Database, made: Config, *, take_over: bool) ->
     return volume
 
 
-def _read_journal(playback: Playback, progress: Progress) -> Record:
+def _read_journal(playback: Playback, progress: Progress) -> None:
     try:
         playback.catch_up(progress)
-        return playback.newest
     except Damaged as error:
         raise Damaged(
             f"{error} Nothing was changed. Put that key back from a replica or an earlier version of it, or"
-            " run `clonefs fsck --repair` on a catalog that still works."
+            " run `clonefs fsck --repair` on a catalog that still works. Failing both, add --salvage to get"
+            " back all the rest."
         ) from error
 
 
@@ -239,7 +287,13 @@ def _stop_other_catalogs(playback: Playback, store: Store, database: Database, *
         return fence
 
 
-def _rebuild(playback: Playback, fence: Record, txn: Transaction) -> None:
+def _mending(playback: Playback, store: Store, salvaged: str) -> _Mending | None:
+    if not playback.damage:
+        return None
+    return partial(mend, database=salvaged, keys={listed.key for listed in store.list(objects.DATA_FOLDER)})
+
+
+def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: Transaction) -> list[Loss]:
     for record in playback:
         records.replay(txn.db, record)
     volume = txn.volume
@@ -250,6 +304,7 @@ def _rebuild(playback: Playback, fence: Record, txn: Transaction) -> None:
     )
     volume.queued_record = volume.stored_record = fence.number
     volume.checkpoint_record = fence.folded
+    losses = mending(txn) if mending else []
     for item in items.everything(txn):
         _set_head(txn, item)
     for table in counts.TRUE_COUNT:
@@ -257,7 +312,11 @@ def _rebuild(playback: Playback, fence: Record, txn: Transaction) -> None:
     # Trees that were sealed for a reader or an import, and never became a version, may hold a last copy.
     while garbage := nodes.garbage(txn, txn.seq, 1000):
         nodes.free(txn, garbage)
-    objects.orphan_unreferenced(txn)
+    if mending:
+        objects.forget_unreferenced(txn)
+    else:
+        objects.orphan_unreferenced(txn)
+    return losses
 
 
 def _set_head(txn: Transaction, item: Item) -> None:
