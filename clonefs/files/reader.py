@@ -10,12 +10,13 @@ from pathlib import Path
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import Damaged
 from clonefs.files.blocks import BLOCK_SIZE, Blocks, Fetch, checksums_of, covering, fetch_verified
-from clonefs.files.cache import DiskCache, cache_name, cache_usage, clear_cache
+from clonefs.files.cache import DiskCache, cache_name
 from clonefs.files.fetcher import REQUEST_BLOCKS, Answer, Fetcher, Source, report_damage
 from clonefs.files.planner import widen
 from clonefs.files.prefetcher import Place, Prefetcher
+from clonefs.forks import reset_in_child
 
-__all__ = ["OpenObject", "Place", "Reader", "cache_usage", "clear_cache"]
+__all__ = ["OpenObject", "Place", "Reader"]
 
 _REQUEST_SIZE = REQUEST_BLOCKS * BLOCK_SIZE
 _STREAM_DEPTH = 12
@@ -33,9 +34,13 @@ class Reader:
         self, cache_dir: Path, cache_size: int, fetch: Fetch, on_damage: Callable[[StoredObject], None]
     ) -> None:
         self._fetch, self._on_damage = fetch, on_damage
-        self._cache_size = cache_size
-        self._cache = DiskCache(cache_dir, cache_size)
-        self._fetcher = Fetcher(self._cache, fetch, on_damage)
+        self._cache_dir, self._cache_size = cache_dir, cache_size
+        self._start()
+        reset_in_child(self, Reader._start)
+
+    def _start(self) -> None:
+        self._cache = DiskCache(self._cache_dir, self._cache_size)
+        self._fetcher = Fetcher(self._cache, self._fetch, self._on_damage)
         self._prefetcher = Prefetcher(self._fetcher)
         self._streams: set[object] = set()
 

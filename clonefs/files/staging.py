@@ -86,13 +86,6 @@ class StagedFile:
         name = f"{secrets.token_hex(4)}-{quote(meant_for, safe='=')[-200:]}"
         return workspace.keep(self.path, name)
 
-    def keep_as(self, destination: Path) -> None:
-        """Put the bytes, durably, where nothing will clean them up."""
-        os.fsync(self._descriptor())
-        self.rest()
-        destination.parent.mkdir(mode=0o700, exist_ok=True)
-        self.path.rename(destination)
-
     def discard(self) -> None:
         self.rest()
         with suppress(FileNotFoundError):

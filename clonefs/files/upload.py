@@ -13,6 +13,7 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import LeaseId, SchemaId, StoredObject
 from clonefs.errors import ClonefsError, Collected, LeaseEnded
 from clonefs.files.content import Inspection, inspect_file
+from clonefs.files.shape import SMALL_FILE
 from clonefs.store.interface import Store
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Uploader:
 
         The files must not change meanwhile. `commit` is called again if a shared object was collected first.
         """
-        inspections = list((pool.map if pool else map)(inspect_file, paths))
+        inspections = _inspect_all(paths, pool)
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._attempt(paths, inspections, commit, pool)
@@ -117,3 +118,13 @@ class Uploader:
         if ids := [stored.id for stored in new]:
             with suppress(ClonefsError):
                 self._write(lambda txn: objects.give_up_uploads(txn, ids))
+
+
+def _inspect_all(paths: Sequence[Path], pool: Executor | None) -> list[Inspection]:
+    # A small file is nearly all work for the interpreter, which threads would only fight over.
+    large = {path: pool.submit(inspect_file, path) for path in paths if pool and _is_large(path)}
+    return [large[path].result() if path in large else inspect_file(path) for path in paths]
+
+
+def _is_large(path: Path) -> bool:
+    return path.stat().st_size > SMALL_FILE

@@ -124,18 +124,6 @@ def is_table(snap: Snapshot, item: ItemId) -> bool:
     return namespace.by_id(snap, item).is_table
 
 
-def unversioned_table(snap: Snapshot, directory: Location, name: str) -> Item | None:
-    """The table whose head must become a version before `name`, a `table@instant`, can be looked up."""
-    table_name, _, suffix = name.partition("@")
-    table = items.child(snap, directory.item, table_name) if suffix[:1].isdigit() else None
-    try:
-        when = names.parse_when(suffix, snap.now) if table and snap.view == SHARED else None
-    except InvalidInput:
-        return None
-    past = isinstance(when, names.Instant) and when.time <= snap.now
-    return table if table and past and history.needs_capture(table, when) else None
-
-
 def resolve(snap: Snapshot, parts: Parts) -> tuple[Location, Found | None]:
     """A path from the volume's root. If it is missing above a table's files, the location is its parent's."""
     location = Location(items.ROOT)

@@ -11,9 +11,10 @@ import trio
 from msgspec import Struct, field
 from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken
 
+from clonefs.catalog.entry import Parts
 from clonefs.catalog.transaction import Snapshot
-from clonefs.errors import ClonefsError, NotFound
-from clonefs.tables import names, operations, reading
+from clonefs.errors import ClonefsError, InvalidInput, NotFound
+from clonefs.tables import names, reading
 from clonefs.tables.operations import Found, Location
 from clonefs_mount import places
 from clonefs_mount.backend import Backend
@@ -52,8 +53,8 @@ class Browser:
         if known and self._inodes.aliases.get(known, float("inf")) > time.monotonic():
             return known.hand_out()
         is_alias = "@" in name and len(list(parent.ancestry())) == 3
-        if is_alias and isinstance(schema := parent.where(), Location):
-            await trio.to_thread.run_sync(self._prepare_version, schema, name)
+        if is_alias and not self._backend.is_private:
+            await trio.to_thread.run_sync(self._prepare_version, (*parent.path().split("/"), name))
         async with self._backend.names.shared():
             where = parent.where()
             [found], behind = await self._follower.read(
@@ -81,12 +82,10 @@ class Browser:
             self._inodes.aliases[inode] = time.monotonic() + _ALIAS_SECONDS
         return inode.stat()
 
-    def _prepare_version(self, schema: Location, name: str) -> None:
+    def _prepare_version(self, path: Parts) -> None:
         engine = self._backend.engine
-        if table := engine.read(
-            lambda snap: operations.unversioned_table(snap, schema, name), self._backend.view
-        ):
-            reading.capture_heads(engine, [table.id])
+        with suppress(NotFound, InvalidInput):
+            reading.prepare(engine, names.of_path(path, engine.now()))
 
     def open(self, inode: Inode) -> int:
         inode.where()

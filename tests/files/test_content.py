@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from clonefs.catalog.values import Format
 from clonefs.files.content import inspect_file, inspect_remote, looks_unfinished
-from clonefs.parquet import load_schema
+from clonefs.parquet.schema import load_schema
 
 
 def parquet(table, **options):

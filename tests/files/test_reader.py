@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from clonefs.catalog.values import Content, Foreign, StoredObject
 from clonefs.errors import CatalogUnavailable, Damaged, KeyMissing, StoreError
+from clonefs.files.cache import cache_usage, clear_cache
 from clonefs.files.content import inspect_file
-from clonefs.files.reader import Place, Reader, cache_usage, clear_cache
+from clonefs.files.reader import Place, Reader
 from clonefs.store.interface import Revision
 
 KB, MB = 1 << 10, 1 << 20
