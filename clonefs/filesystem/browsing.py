@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -9,12 +11,15 @@ from cachetools import LRUCache, TTLCache
 
 from clonefs.catalog import objects
 from clonefs.catalog.entry import Entry, Parts
-from clonefs.catalog.items import TABLE_DEPTH, Item
-from clonefs.catalog.transaction import Snapshot
-from clonefs.catalog.values import ItemId, StoredObject
+from clonefs.catalog.items import TABLE_DEPTH
+from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.catalog.values import ItemId, ObjectId, StoredObject
 from clonefs.errors import InvalidInput, IsADirectory, NotFound, Refused
 from clonefs.files.reader import Place
-from clonefs.tables import namespace, operations, paths, reading, unmounted
+from clonefs.files.shape import SMALL_FILE
+from clonefs.forks import reset_in_child
+from clonefs.tables import names, namespace, operations, paths, reading
+from clonefs.tables.deferred import Deferred
 from clonefs.tables.engine import Engine
 from clonefs.tables.operations import Location
 from clonefs.tables.rows.object_file import ObjectFile
@@ -22,7 +27,7 @@ from clonefs.tables.rows.object_file import ObjectFile
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView
 
-from clonefs.tables.names import DELTA_SUFFIX
+_NEIGHBOURS = 64
 
 
 class _Pin:
@@ -35,14 +40,20 @@ class _Pin:
 
 
 def in_delta_view(parts: Parts) -> bool:
-    return len(parts) >= TABLE_DEPTH and parts[TABLE_DEPTH - 1].endswith(DELTA_SUFFIX)
+    return len(parts) >= TABLE_DEPTH and parts[TABLE_DEPTH - 1].endswith(names.DELTA_SUFFIX)
 
 
 class Browser:
-    """Thread-safe. Every answer is as the catalog is now."""
+    """Thread-safe. Every answer is as the catalog is now, with what `deferred` will change."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self._start()
+        reset_in_child(self, Browser._start)
+
+    def _start(self) -> None:
+        self.deferred = Deferred(self.engine)
+        self._objects: LRUCache[ObjectId, StoredObject] = LRUCache(16 * _NEIGHBOURS)
         self._views: LRUCache[ItemId, DeltaView] = LRUCache(16)
         #: Engines ask about each file several times. An answer holds until the next transaction, but for
         #: a version's expiry, which takes none.
@@ -56,19 +67,25 @@ class Browser:
         return self._find(parts)[1]
 
     def _find(self, parts: Parts) -> tuple[Location, Entry]:
-        seq = self.engine.read(lambda snap: snap.volume.seq)
-        with self._lock:
-            if known := self._recent.get((seq, parts)):
-                return known
+        if not self.deferred.bears_on(parts):
+            seq = self.engine.catalog.newest_seq()
+            with self._lock:
+                if known := self._recent.get((seq, parts)):
+                    return known
         self._prepare(parts)
 
         def look(snap: Snapshot) -> tuple[Location, Entry]:
             location, found = _existing(snap, parts)
-            with self._lock:
-                self._recent[snap.volume.seq, parts] = location, found.entry
+            self._remember(snap, parts, location, found.entry)
             return location, found.entry
 
-        return self.engine.read(look)
+        return self.deferred.read(parts, look)
+
+    def _remember(self, snap: Snapshot, parts: Parts, location: Location, entry: Entry) -> None:
+        # A rehearsal's sequence number goes to the next real transaction.
+        if not isinstance(snap, Transaction):
+            with self._lock:
+                self._recent[snap.volume.seq, parts] = location, entry
 
     def below(self, parts: Parts, depth: int | None) -> list[tuple[Parts, Entry]]:
         """The path itself, then what lies up to `depth` levels below it. A head is read at one instant."""
@@ -93,13 +110,12 @@ class Browser:
                     below = Location(child.item) if child.item else directory.child(name)
                     if child.entry.is_directory:
                         locations[(*path, name)] = below
-                    with self._lock:
-                        self._recent[snap.volume.seq, (*path, name)] = below, child.entry
+                    self._remember(snap, (*path, name), below, child.entry)
                 return [child.entry for child in listed]
 
             return list(_descend(parts, found.entry, depth, children))
 
-        return self.engine.read(walk)
+        return self.deferred.read(parts, walk)
 
     def open(self, parts: Parts, keep_alive: object) -> ObjectFile | bytes:
         """The bytes themselves, if they lie in no object."""
@@ -116,40 +132,46 @@ class Browser:
             require_file(parts, entry)
             if (object_id := entry.object) is None:
                 return b""
-            stored = engine.read(lambda snap: objects.load(snap, [object_id]))[object_id]
+            stored = self._stored(location, object_id)
             pin = _Pin(engine, stored, keep_alive)
-
-        def following(after: Parts, count: int) -> list[tuple[Parts, StoredObject]]:
-            return engine.read(
-                lambda snap: reading.following(snap, operations.root_of(snap, location), after, count)
-            )
-
         scan = (location.item, location.version.number if location.version else None)
-        source = engine.open_object(stored, Place(scan, location.path, following))
+        source = engine.open_object(stored, Place(scan, location.path, partial(self._following, location)))
         return ObjectFile(source, entry.size, pin)
 
+    def _following(self, location: Location, after: Parts, count: int) -> list[tuple[Parts, StoredObject]]:
+        return self.engine.read(
+            lambda snap: reading.following(snap, operations.root_of(snap, location), after, count)
+        )
+
+    def _stored(self, location: Location, object_id: ObjectId) -> StoredObject:
+        """A small Parquet file comes with those that follow it, as a query costs more than reading it."""
+        with self._lock:
+            if stored := self._objects.get(object_id):
+                return stored
+        stored = self.engine.read(lambda snap: objects.load(snap, [object_id]))[object_id]
+        if stored.content.schema and stored.content.size <= SMALL_FILE:
+            near = [stored]
+            # The table may be gone by now, or be made only by a deferred change.
+            with suppress(NotFound):
+                near += [one for _, one in self._following(location, location.path, _NEIGHBOURS)]
+            with self._lock:
+                self._objects.update((one.id, one) for one in near if one.content.size <= SMALL_FILE)
+        return stored
+
     def _prepare(self, parts: Parts) -> None:
-        """Before reading the past: what the `@…` means is a version, and its record is in the store."""
-        if len(parts) < TABLE_DEPTH or "@" not in (name := parts[TABLE_DEPTH - 1]):
-            return
-        engine, schema = self.engine, parts[: TABLE_DEPTH - 1]
-
-        def look(snap: Snapshot) -> tuple[Item | None, Item | None]:
-            table = namespace.search(snap, (*schema, name.partition("@")[0]))
-            return table, table and operations.unversioned_table(snap, Location(table.parent), name)
-
-        table, unversioned = engine.read(look)
-        if unversioned:
-            reading.capture_heads(engine, [unversioned.id])
-        elif table and (table.is_dirty or table.unfinished == "open"):
-            # Its writer may have ended with no chance to do this, as the workers of a pool do.
-            unmounted.capture_ripe(engine, [table.id])
-        reading.wait_for_journal(engine)
+        if len(parts) >= TABLE_DEPTH and "@" in (name := parts[TABLE_DEPTH - 1]):
+            if in_delta_view(parts):
+                name = f"{name.removesuffix(names.DELTA_SUFFIX)}@latest"
+            # The look that follows says what is wrong with the name.
+            with suppress(NotFound, InvalidInput):
+                reading.prepare(
+                    self.engine, names.of_path((*parts[: TABLE_DEPTH - 1], name), self.engine.now())
+                )
 
     def _view(self, parts: Parts) -> tuple[ItemId, "DeltaView"]:
         from clonefs.delta.view import DeltaView
 
-        name = (*parts[: TABLE_DEPTH - 1], parts[TABLE_DEPTH - 1].removesuffix(DELTA_SUFFIX))
+        name = (*parts[: TABLE_DEPTH - 1], parts[TABLE_DEPTH - 1].removesuffix(names.DELTA_SUFFIX))
         table = self.engine.read(lambda snap: namespace.find(snap, name)).id
         with self._lock:
             if table not in self._views:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from glob import has_magic
@@ -17,10 +17,11 @@ from fsspec.utils import stringify_path, tokenize
 
 from clonefs.catalog import transaction
 from clonefs.catalog.entry import Entry, Parts
-from clonefs.errors import AlreadyExists, InvalidInput, NotFound
+from clonefs.errors import AlreadyExists, InvalidInput, NotFound, Refused
 from clonefs.filesystem.browsing import Browser, in_delta_view, require_file
 from clonefs.filesystem.files import MemoryFile, ReadFile, WriteFile, as_os_errors
 from clonefs.tables import config, paths, unmounted
+from clonefs.tables.deferred import Deferred, Work
 from clonefs.tables.rows.object_file import scans
 from clonefs.tables.shared_engine import shared_engine
 from clonefs.volume import StrPath, Volume
@@ -31,20 +32,34 @@ _BATCH_BYTES = 256 << 20
 
 
 class _Atomic(Transaction):  # type: ignore[misc]
-    """The files written inside `with fs.transaction:` land together, as one version of each table."""
+    """Every change inside `with fs.transaction:` lands together, as one version of each table."""
+
+    _is_entered = False
+
+    @as_os_errors()
+    def start(self) -> None:
+        # fsspec's own would forget the files of the outer one.
+        if self._is_entered:
+            raise Refused("this file system is in a transaction already, and transactions do not nest.")
+        self._is_entered = True
+        super().start()
 
     def complete(self, commit: bool = True) -> None:
         files, self.files = list(self.files), type(self.files)()  # type: ignore[has-type]
+        browser = self.fs.browser
+        deferred, browser.deferred = browser.deferred, Deferred(browser.engine)
         try:
             if commit:
                 for file in files:
                     file.close()
-                if kept := [file.pending for file in files if not file.pending.is_discarded]:
+                kept = [file.pending for file in files if not file.pending.is_discarded]
+                if kept or deferred.has_steps:
                     with as_os_errors():
-                        self.fs.writer.land(kept, operation="write")
+                        self.fs.writer.land(kept, deferred)
         finally:
             for file in files:
                 file.discard()
+            self._is_entered = False
             super().complete(commit)
 
 
@@ -58,7 +73,7 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def __init__(self, volume: Volume | StrPath | None = None, **options: Any) -> None:
         super().__init__(**options)
-        self._volume, self._process = volume, os.getpid()
+        self._volume = volume
         with as_os_errors():
             if isinstance(volume, Volume):
                 engine = volume.engine
@@ -66,8 +81,8 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 directory = config.default_directory() if volume is None else Path(volume).expanduser()
                 engine = shared_engine(directory.resolve())
             engine.catch_up()
-        self._browser = Browser(engine)
-        self._writer = unmounted.writer_of(engine)
+        self.browser = Browser(engine)
+        self.writer = unmounted.writer_of(engine)
         self.directory = engine.directory
         scans.end_at_exit()
 
@@ -82,24 +97,6 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     @property
     def fsid(self) -> str:
         return f"clonefs_{self.browser.engine.config.id}"
-
-    @property
-    def browser(self) -> Browser:
-        self._leave_parent()
-        return self._browser
-
-    @property
-    def writer(self) -> unmounted.Writer:
-        self._leave_parent()
-        return self._writer
-
-    def _leave_parent(self) -> None:
-        """Connections and threads do not survive a fork."""
-        if self._process != os.getpid():
-            engine = shared_engine(self.directory)
-            self._inherited = self._browser, self._writer
-            self._browser, self._writer = Browser(engine), unmounted.writer_of(engine)
-            self._process = os.getpid()
 
     def make_versions(self) -> None:
         """Make this process's changes versions now, and not once they have been quiet for 5 seconds."""
@@ -121,8 +118,12 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise InvalidInput(f"the path {stripped!r} is not UTF-8.") from None
         return tuple(stripped.split("/")) if stripped else ()
 
-    def _change(self, work: Callable[[transaction.Transaction], object]) -> None:
-        with as_os_errors():
+    @as_os_errors()
+    def _change(self, work: Work, *named: Parts) -> None:
+        """`named` are the paths that `work` reads or changes."""
+        if self._intrans:
+            self.browser.deferred.add(work, *named)
+        else:
             self.writer.change(work)
 
     # Looking
@@ -158,6 +159,12 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         by_name = {info["name"]: info for info in sorted(infos, key=lambda info: info["name"])}
         return by_name if detail else list(by_name)
 
+    def walk(self, path: StrPath, *args: Any, **options: Any) -> Iterator[Any]:
+        """As for `find`, a directory that cannot be listed is not an empty one."""
+        if len(args) < 3:
+            options.setdefault("on_error", _raise_unless_missing)
+        yield from super().walk(path, *args, **options)
+
     def _type(self, path: StrPath) -> str | None:
         """fsspec's own tests take any failure, a catalog that is down too, to mean "not there"."""
         try:
@@ -188,7 +195,13 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return MemoryFile(opened, path) if isinstance(opened, bytes) else ReadFile(opened, path)
         if mode not in ("wb", "xb", "ab"):
             raise NotImplementedError(f"cannot open {path} in mode {mode!r}. Use r, w, x or a.")
-        pending = self.writer.begin_file(self._parts(path), append=mode == "ab", exclusive=mode == "xb")
+        parts, deferred = (
+            self._parts(path),
+            self.browser.deferred if self._intrans and not autocommit else None,
+        )
+        if deferred and mode == "ab" and any(file.pending.parts == parts for file in self.transaction.files):
+            raise Refused(f"cannot append to {path}, which this transaction has written. Write it in one go.")
+        pending = self.writer.begin_file(parts, deferred, append=mode == "ab", exclusive=mode == "xb")
         return WriteFile(self.writer, pending, path, mode, autocommit=autocommit)
 
     def pipe_file(self, path: str, value: bytes, mode: str = "overwrite", **_: Any) -> None:
@@ -246,28 +259,34 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def makedirs(self, path: StrPath, exist_ok: bool = False) -> None:
         if (kind := self._type(path)) is None:
             paths.require_changeable(parts := self._parts(path))
-            self._change(lambda txn: paths.make_directories(txn, parts))
+            self._change(lambda txn: paths.make_directories(txn, parts), parts)
         elif kind != "directory" or not exist_ok:
             raise AlreadyExists(f"{self._strip_protocol(path)} already exists.")
 
+    @as_os_errors()
     def rmdir(self, path: StrPath) -> None:
-        self._change(lambda txn: paths.remove(txn, self._parts(path), is_directory=True))
+        parts = self._parts(path)
+        self._change(lambda txn: paths.remove(txn, parts, is_directory=True), parts)
 
+    @as_os_errors()
     def rm_file(self, path: StrPath) -> None:
-        self._change(lambda txn: paths.remove(txn, self._parts(path), is_directory=False))
+        parts = self._parts(path)
+        self._change(lambda txn: paths.remove(txn, parts, is_directory=False), parts)
 
+    @as_os_errors()
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         """All or nothing. A directory goes in one step, and a table is dropped."""
         if maxdepth is None:
             named = self._matches(path)
         else:
             named = self.expand_path(path, recursive=recursive, maxdepth=maxdepth)
+        innermost_first = sorted(set(map(self._parts, named)), reverse=True)
 
         def work(txn: transaction.Transaction) -> None:
-            for parts in sorted(set(map(self._parts, named)), reverse=True):
+            for parts in innermost_first:
                 paths.remove(txn, parts, is_directory=None, recursive=recursive and maxdepth is None)
 
-        self._change(work)
+        self._change(work, *innermost_first)
 
     def _matches(self, path: StrPath | list[StrPath]) -> list[str]:
         """A name that exists is never taken for a pattern: `k=[a]` must not remove `k=a`."""
@@ -276,13 +295,13 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if not self._is_pattern(text := stringify_path(path)):
             return [text]
         if not (matches := list(self.glob(text))):
-            with as_os_errors():
-                raise NotFound(f"nothing matches {text}.")
+            raise NotFound(f"nothing matches {text}.")
         return matches
 
     def _is_pattern(self, path: str) -> bool:
         return has_magic(path) and not self.exists(path)
 
+    @as_os_errors()
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
     ) -> None:
@@ -292,12 +311,13 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         else:
             many = isinstance(path1, list) or self._is_pattern(stringify_path(path1))
             moves = [(one, self._target(one, path2, into=many)) for one in self._matches(path1)]
+        pairs = [(self._parts(source), self._parts(target)) for source, target in moves]
 
         def work(txn: transaction.Transaction) -> None:
-            for source, target in moves:
-                paths.move(txn, self._parts(source), self._parts(target))
+            for source, target in pairs:
+                paths.move(txn, source, target)
 
-        self._change(work)
+        self._change(work, *(parts for pair in pairs for parts in pair))
 
     def _target(self, source: StrPath, target: StrPath, *, into: bool = False) -> str:
         name, place = self._strip_protocol(source), self._strip_protocol(target)
@@ -317,7 +337,7 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             if entry.object is None:
                 self.pipe_file(stringify_path(path2), self.cat_file(path1))
             else:
-                self._change(lambda txn: paths.share_file(txn, entry, target))
+                self._change(lambda txn: paths.share_file(txn, entry, target), target)
 
     def copy(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any
@@ -333,8 +353,14 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             # As in rsync, `source/` means what it holds.
             contents = stringify_path(path1).endswith("/")
             into = not contents and (stringify_path(path2).endswith("/") or self.isdir(path2))
+            source, target = self._parts(path1), self._parts(path2)
             with as_os_errors():
-                self.writer.copy_directory(self._parts(path1), self._parts(path2), into=into)
+                self._change(self.writer.copying(source, target, into=into), source, target)
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
 
 
 def _info(parts: Parts, entry: Entry) -> Info:

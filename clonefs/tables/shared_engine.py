@@ -1,27 +1,19 @@
 """One engine for each volume in a process, for those who are given only the volume's directory."""
 
-import os
-import weakref
+import atexit
 from pathlib import Path
-from threading import Lock
 
 from clonefs.tables import config
 from clonefs.tables.engine import Engine
 
-_engines: dict[tuple[int, Path, config.Config], Engine] = {}
-_locks: dict[int, Lock] = {}
+_engines: dict[tuple[Path, config.Config], Engine] = {}
 
 
 def shared_engine(directory: Path) -> Engine:
-    """It is closed at exit. A forked child gets its own, as connections and threads do not survive a fork."""
-    key = (os.getpid(), directory, config.load(directory))
-    with _locks.setdefault(os.getpid(), Lock()):
-        if key not in _engines:
-            engine = _engines[key] = Engine(directory)
-            weakref.finalize(engine, _close, engine, os.getpid())
-        return _engines[key]
-
-
-def _close(engine: Engine, owner: int) -> None:
-    if owner == os.getpid():
-        engine.close()
+    """It is closed at exit."""
+    key = (directory, config.load(directory))
+    if key not in _engines:
+        atexit.register((engine := Engine(directory)).close)
+        # Of two threads that each made one, both use the first.
+        _engines.setdefault(key, engine)
+    return _engines[key]

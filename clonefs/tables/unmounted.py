@@ -5,7 +5,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +21,10 @@ from clonefs.catalog.values import ItemId, StoredObject
 from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, Superseded
 from clonefs.files.staging import StagedFile
 from clonefs.files.upload import Uploads
-from clonefs.files.workspace import KEPT, Workspace
+from clonefs.files.workspace import Workspace
+from clonefs.forks import reset_in_child
 from clonefs.tables import cp, delta_log, history, names, namespace, operations, paths, reading
+from clonefs.tables.deferred import Deferred, Work
 from clonefs.tables.engine import Engine
 from clonefs.tables.operations import Location
 
@@ -33,19 +35,28 @@ _UPLOADS_AT_ONCE = 32
 
 
 class PendingFile:
-    """Bytes on the local disk, and where they are to go. Its table counts as being written meanwhile."""
+    """Bytes on the local disk, and the path that they are for."""
 
-    def __init__(self, engine: Engine, location: Location, staged: StagedFile, *, exclusive: bool) -> None:
-        self.location, self.staged, self.exclusive = location, staged, exclusive
+    def __init__(self, engine: Engine, parts: Parts, staged: StagedFile, *, exclusive: bool) -> None:
+        self.parts, self.staged, self.exclusive = parts, staged, exclusive
+        #: Once known, the file follows its table through a rename.
+        self.location: Location | None = None
         self.is_discarded = False
-        self._lease, self._is_writing = engine.lease, True
-        engine.lease.current()
-        engine.lease.pin(location.item)
+        self._lease = engine.lease
+        self._written_table: ItemId | None = None
+
+    def place(self, txn: Transaction) -> None:
+        self.location = paths.file_location(txn, self.parts)
+
+    def start_writing(self, location: Location) -> None:
+        """The table gets no automatic version meanwhile."""
+        self.location, self._written_table = location, location.item
+        self._lease.pin(location.item)
+        reset_in_child(self, PendingFile.stop_writing)
 
     def stop_writing(self) -> None:
-        if self._is_writing:
-            self._is_writing = False
-            self._lease.unpin(self.location.item)
+        table, self._written_table = self._written_table, None
+        self._lease.unpin(table)
 
     def discard(self) -> None:
         self.is_discarded = True
@@ -57,24 +68,27 @@ class Writer:
     """Thread-safe. Get one with `writer_of`."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._process = engine, os.getpid()
+        self._engine = engine
+        self._start()
+        reset_in_child(self, Writer._start)
+
+    def _start(self) -> None:
         self._watched: set[ItemId] = set()
         self._is_watching = False
         self._lock = Lock()
         self._workspace: Workspace | None = None
 
-    def change(self, work: Callable[[Transaction], T]) -> T:
+    def change(self, work: Work) -> None:
         """One transaction, which this host's mounts show on return."""
 
-        def watching(txn: Transaction) -> tuple[T, list[ItemId]]:
-            return work(txn), list(txn.touched)
+        def watching(txn: Transaction) -> list[ItemId]:
+            work(txn)
+            return list(txn.touched)
 
-        result, touched = self._engine.write(watching)
-        self._watch(touched)
+        self._watch(self._engine.write(watching))
         self._engine.announce()
-        return result
 
-    def copy_directory(self, source: Parts, target: Parts, *, into: bool) -> None:
+    def copying(self, source: Parts, target: Parts, *, into: bool) -> Work:
         """As `clonefs cp -r`, but missing parents are made. With `into`, the copy goes inside `target`."""
         paths.require_changeable(target)
         if 0 < len(source) <= TABLE_DEPTH:
@@ -86,9 +100,11 @@ class Writer:
             operands = [cp.Operand(parts, "/".join(parts)) for parts in (source, target)]
             copier.copy(operands[:1], operands[1], into=into)
 
-        self.change(work)
+        return work
 
-    def begin_file(self, parts: Parts, *, append: bool = False, exclusive: bool = False) -> PendingFile:
+    def begin_file(
+        self, parts: Parts, deferred: Deferred | None, *, append: bool = False, exclusive: bool = False
+    ) -> PendingFile:
         """Whatever would refuse the file at its close refuses it now."""
         engine = self._engine
         engine.require_outside_run()
@@ -106,43 +122,57 @@ class Writer:
             origin = old.entry.object if old and append else None
             return location, objects.load(snap, [origin])[origin] if origin else None
 
+        def make_table(txn: Transaction) -> None:
+            paths.file_location(txn, parts)
+
         with engine.lease.looking():
-            found = engine.read(look)
-            location, origin = found or (self.change(lambda txn: paths.file_location(txn, parts)), None)
+            while (found := deferred.read(parts, look) if deferred else engine.read(look)) is None:
+                if deferred:
+                    deferred.add(make_table, parts[:TABLE_DEPTH])
+                else:
+                    self.change(make_table)
+            location, origin = found
             staged = StagedFile(self._staging(), origin)
             try:
                 staged.fetch(engine.reader.stream)
             except BaseException:
                 staged.discard()
                 raise
-        self._watch([location.item])
-        return PendingFile(engine, location, staged, exclusive=exclusive)
+        file = PendingFile(engine, parts, staged, exclusive=exclusive)
+        if deferred:
+            deferred.add(file.place)
+        else:
+            file.start_writing(location)
+            self._watch([location.item])
+        return file
 
-    def land(self, files: Sequence[PendingFile], *, operation: str | None = None) -> None:
-        """Store the files and name them, all or none. With `operation`, that is one version of each table."""
+    def land(self, files: Sequence[PendingFile], deferred: Deferred | None = None) -> None:
+        """Store the files and name them, all or none. With `deferred`, as one version of each table."""
 
-        def name(txn: Transaction, uploads: Uploads) -> list[StoredObject | None]:
-            tables = dict.fromkeys(file.location.item for file in files) if operation else {}
-            for table in tables:
-                history.capture(txn, namespace.by_id(txn, table))
+        def name(txn: Transaction, uploads: Uploads) -> tuple[list[StoredObject | None], list[ItemId]]:
+            if deferred:
+                deferred.apply(txn, [file.parts for file in files])
             for index, (file, stored) in enumerate(zip(files, adopted := uploads.adopt(txn), strict=True)):
+                location = file.location or paths.file_location(txn, file.parts)
                 # No two get the same time, so one that is moved over another looks changed.
-                paths.put_file(txn, file.location, stored, exclusive=file.exclusive, mtime=txn.now + index)
-            for table in tables:
-                history.commit(txn, namespace.by_id(txn, table), operation or "")
-            return adopted
+                paths.put_file(txn, location, stored, exclusive=file.exclusive, mtime=txn.now + index)
+            for table in _unsettled(txn, list(txn.touched)) if deferred else ():
+                if table.is_dirty:
+                    history.commit(txn, table, "write")
+            return adopted, list(txn.touched)
 
-        def commit(uploads: Uploads) -> list[StoredObject | None]:
+        def commit(uploads: Uploads) -> tuple[list[StoredObject | None], list[ItemId]]:
             for file in files:
                 file.stop_writing()
             return self._engine.write(lambda txn: name(txn, uploads))
 
+        touched = [file.location.item for file in files if file.location]
         try:
-            adopted = self._upload(files, commit)
+            adopted, touched = self._upload(files, commit)
         except AlreadyExists:
             raise
         except ClonefsError as error:
-            raise type(error)(f"{error} {self._keep(files)}") from error
+            raise type(error)(f"{error}{_keep(files)}") from error
         else:
             for file, stored in zip(files, adopted, strict=True):
                 if stored and not self._engine.has_local_store:
@@ -150,7 +180,7 @@ class Writer:
         finally:
             for file in files:
                 file.discard()
-            self._watch(file.location.item for file in files)
+            self._watch(touched)
         self._engine.announce()
 
     def make_versions(self) -> None:
@@ -170,22 +200,11 @@ class Writer:
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE, "clonefs-upload") as pool:
             return self._engine.uploader.store(local, commit, pool)
 
-    def _keep(self, files: Sequence[PendingFile]) -> str:
-        """Some writers ignore what `close` raises, so the log says it too."""
-        kept = destination = self._engine.staging / KEPT
-        for file in files:
-            destination = kept / f"{file.staged.path.name}-{file.location.path[-1][-50:]}"
-            file.staged.keep_as(destination)
-            log.error(
-                "%s could not be stored. Its bytes are at %s.", "/".join(file.location.path), destination
-            )
-        return f"The bytes are kept in {destination if len(files) == 1 else kept}."
-
     def _staging(self) -> Path:
         with self._lock:
             if self._workspace is None:
                 self._workspace = Workspace(self._engine.staging)
-                weakref.finalize(self, _clear, self._workspace, self._process)
+                weakref.finalize(self, _clear, self._workspace, os.getpid())
             return self._workspace.path
 
     def _watch(self, tables: Iterable[ItemId]) -> None:
@@ -216,14 +235,14 @@ class Writer:
             # Under the lock, so that a table that changes after this look is watched again after it.
             waiting = [table.id for table in engine.read(lambda snap: _unsettled(snap, self._watched))]
             self._watched = {table for table in self._watched if table in engine.lease} | set(waiting)
-        capture_ripe(engine, waiting)
+        if waiting and (ripe := reading.ripe_among(engine, waiting)):
+            _capture(engine, ripe)
 
     def _end(self) -> None:
-        if self._process == os.getpid():
-            try:
-                self.make_versions()
-            except ClonefsError as error:
-                log.warning("the files are stored, but are no version yet: %s", error)
+        try:
+            self.make_versions()
+        except ClonefsError as error:
+            log.warning("the files are stored, but are no version yet: %s", error)
 
 
 _writers: WeakValueDictionary[Engine, Writer] = WeakValueDictionary()
@@ -233,9 +252,14 @@ def writer_of(engine: Engine) -> Writer:
     return _writers.setdefault(engine, Writer(engine))
 
 
-def capture_ripe(engine: Engine, tables: Collection[ItemId]) -> None:
-    if ripe := reading.ripe_among(engine, tables):
-        _capture(engine, ripe)
+def _keep(files: Sequence[PendingFile]) -> str:
+    """Some writers ignore what `close` raises, so the log says it too."""
+    kept = []
+    for file in files:
+        with suppress(OSError):
+            kept.append(file.staged.keep(path := "/".join(file.parts)))
+            log.error("%s could not be stored. Its bytes are at %s.", path, kept[-1])
+    return f" The bytes are kept in {kept[0] if len(kept) == 1 else kept[0].parent}." if kept else ""
 
 
 def _capture(engine: Engine, tables: list[ItemId]) -> None:

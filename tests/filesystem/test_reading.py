@@ -14,6 +14,8 @@ import pytest
 from delta_views import parquet_of, view_of, written_out
 from lakes import eventually, files_under, import_files, parquet, put, stored_objects
 
+import clonefs
+from clonefs.catalog import objects
 from clonefs.errors import CatalogUnavailable
 from clonefs.filesystem.files import ReadFile
 from clonefs.tables import operations
@@ -111,7 +113,14 @@ def test_a_failing_catalog_is_not_taken_for_an_empty_table(orders, fs, monkeypat
         raise CatalogUnavailable("the catalog is down.")
 
     monkeypatch.setattr(operations, "resolve", fail)
-    for call in (fs.exists, fs.isdir, fs.isfile, fs.find, lambda path: fs.glob(f"{path}/**")):
+    for call in (
+        fs.exists,
+        fs.isdir,
+        fs.isfile,
+        fs.find,
+        lambda path: fs.glob(f"{path}/**"),
+        lambda path: list(fs.walk(path)),
+    ):
         with pytest.raises(OSError, match="down") as failure:
             call(ORDERS)
         assert failure.value.errno == errno.EIO
@@ -139,6 +148,17 @@ def test_a_scan_is_fetched_ahead_and_fills_the_cache_that_datasets_use(s3_lake, 
     eventually(lambda: len(keys) > 4)
     assert s3_lake.table("db.s.t").to_pyarrow_dataset().to_table()["id"].to_pylist() == list(range(12))
     assert len(keys) == 12
+
+
+def test_small_files_are_opened_with_few_queries_and_a_change_still_shows_at_once(lake, fs, monkeypatch):
+    import_files(lake, "db.s.t", files := {f"{n:02}": parquet(id=[n]) for n in range(50)})
+    loads, load = [], objects.load
+    monkeypatch.setattr(objects, "load", lambda *args: loads.append(1) or load(*args))
+    assert list(fs.cat("db/s/t/*").values()) == list(files.values())
+    assert len(loads) <= 2
+    with clonefs.open(lake.directory) as other:
+        put(other, "db.s.t", "07", b"new")
+    assert fs.cat("db/s/t/07") == b"new"
 
 
 def test_a_pickled_file_system_finds_its_volume_from_any_directory(lake, orders, monkeypatch):

@@ -165,17 +165,6 @@ def test_another_process_s_work_becomes_a_version_before_it_is_destroyed(lake, f
     assert contents(lake, "db.s.t@v1") == {"d/a": b"theirs"}
 
 
-def test_a_transaction_lands_as_one_version_or_not_at_all(lake, fs):
-    with pytest.raises(KeyError), fs.transaction:
-        fs.pipe("db/s/t/lost", b"0")
-        raise KeyError
-    with fs.transaction:
-        fs.pipe({"db/s/t/a": b"1", "db/s/t/b": b"2", "db/s/other/c": b"3"})
-        assert fs.find("db") == []
-    assert contents(lake, "db.s.t@latest") == {"a": b"1", "b": b"2"}
-    assert lake.log("db.s.t")[0].transaction == lake.log("db.s.other")[0].transaction
-
-
 def test_a_changed_file_looks_changed_even_to_duckdb_s_cache(fs):
     connection = duckdb.connect()
     connection.register_filesystem(fs)

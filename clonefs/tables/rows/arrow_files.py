@@ -1,6 +1,5 @@
 """An open table's files as a pyarrow file system, which Arrow's own threads call."""
 
-import os
 from pathlib import Path
 from threading import Lock
 from typing import NoReturn
@@ -15,6 +14,7 @@ from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import NotFound, ReadOnly
 from clonefs.files.shape import SMALL_FILE
+from clonefs.forks import reset_in_child
 from clonefs.tables import reading
 from clonefs.tables.reading import OpenTable, State
 from clonefs.tables.rows.object_file import ObjectFile, scans
@@ -32,8 +32,12 @@ def filesystem(opened: OpenTable, keep_alive: object) -> pyarrow.fs.FileSystem:
 class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
     def __init__(self, opened: OpenTable, keep_alive: object) -> None:
         self._opened, self._keep_alive = opened, keep_alive
+        self._start()
+        reset_in_child(self, _Handler._start)
+
+    def _start(self) -> None:
         self._upcoming: LRUCache[Parts, StoredObject] = LRUCache(4 * _NEIGHBOURS)
-        self._lock, self._process = Lock(), os.getpid()
+        self._lock = Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reopened, (self._opened.engine.directory, self._opened.state)
@@ -66,11 +70,8 @@ class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
     def _stored(self, path: Parts) -> StoredObject:
         """Objects are loaded as the scan reaches them: a large table's checksums would fill the memory."""
         state = self._opened.state
-        if self._process != os.getpid():
-            # A forked worker cannot use its parent's connections and threads, and must not close them.
-            opened = _pinned_here(self._opened.engine.directory, state)
-            self._keep_alive = self._keep_alive, self._opened, opened
-            self._opened, self._lock, self._process = opened, Lock(), os.getpid()
+        # A forked worker has its parent's pins, but no lease to report them until it takes one.
+        self._opened.engine.lease.current()
 
         def load(snap: Snapshot) -> None:
             entry = tree.lookup(snap, state.root, path)
@@ -94,13 +95,9 @@ class _Handler(pyarrow.fs.FileSystemHandler):  # type: ignore[misc]
 
 
 def _reopened(directory: Path, state: State) -> _Handler:
-    return _Handler(_pinned_here(directory, state), None)
-
-
-def _pinned_here(directory: Path, state: State) -> OpenTable:
     """A dataset that has come to a worker takes its own pin there."""
     engine = shared_engine(directory)
     scans.end_at_exit()
     with engine.lease.looking():
         engine.read(lambda snap: btree.totals(snap, state.root))
-        return OpenTable(engine, state)
+        return _Handler(OpenTable(engine, state), None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from clonefs.errors import Refused
 from clonefs.files.reader import OpenObject
+from clonefs.forks import reset_in_child
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -63,6 +64,7 @@ class _Scans:
 
 
 scans = _Scans()
+reset_in_child(scans, _Scans.__init__)
 
 
 class ObjectFile(io.RawIOBase):
@@ -70,11 +72,11 @@ class ObjectFile(io.RawIOBase):
 
     mode = "rb"
 
-    def __init__(self, source: OpenObject | None, size: int, holder: object) -> None:
-        scans.admit()
+    def __init__(self, source: OpenObject, size: int, holder: object) -> None:
         self.size = size
         self._source, self._holder = source, holder
         self._position = 0
+        scans.admit()
         if not _is_main_thread():
             scans.files.add(self)
 
@@ -105,7 +107,7 @@ class ObjectFile(io.RawIOBase):
         scans.reading.add(thread := threading.get_ident())
         try:
             scans.admit()
-            return self._source.read(offset, size) if self._source else b""
+            return self._source.read(offset, size)
         finally:
             scans.reading.discard(thread)
 
@@ -124,4 +126,4 @@ class ObjectFile(io.RawIOBase):
     def close(self) -> None:
         super().close()
         scans.files.discard(self)
-        self._source = self._holder = None
+        self._holder = None
