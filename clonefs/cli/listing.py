@@ -69,7 +69,7 @@ def _family_tree(tables: list[Listing]) -> Iterator[tuple[str, Listing]]:
 
 
 @command("describe", "prod.silver.orders@v3")
-@click.argument("name", metavar="TABLE")
+@click.argument("name")
 @as_of_option
 @json_option
 def describe(name: str, as_of: str | None, as_json: bool) -> None:

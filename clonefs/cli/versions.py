@@ -23,7 +23,7 @@ def commit(table: str, message: str, as_json: bool) -> None:
     "--before",
     type=click.IntRange(1, 1 << 62),
     metavar="TRANSACTION",
-    help="Undo one run, publish or restore. `clonefs log` shows the number.",
+    help="Undo one run, publish, restore, rename or drop. `clonefs log` shows the number.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would change.")
 @json_option

@@ -1,8 +1,11 @@
 """A changed file looks changed (rule 10), whichever command changes it."""
 
+import os
+import time
+
 import fsspec
 import pytest
-from lakes import contents, import_files, parquet
+from lakes import contents, import_files, parquet, put
 
 from clonefs.tables import reading
 
@@ -31,6 +34,7 @@ def write(lake, data):
 def test_other_bytes_at_a_path_show_a_later_time_in_a_table_and_its_clone(lake, change):
     import_files(lake, TABLE, {"f": parquet(id=[1, 2]), "_other": parquet(id=[3, 4])})
     names = [TABLE, lake.clone(TABLE, "db.s.clone").name]
+    put(lake, names[1], "_own", b"so that the heads differ")
     before = {name: (contents(lake, name), mtimes(lake, name)) for name in names}
     change(lake)
     assert contents(lake, TABLE) != before[TABLE][0]
@@ -44,3 +48,13 @@ def test_a_deep_clone_keeps_every_mtime(lake, orders, make_volume, elsewhere):
     target = make_volume("far") if elsewhere else lake
     lake.clone(orders.name, TABLE, to_volume=target)
     assert mtimes(target, TABLE) == mtimes(lake, orders.name)
+
+
+def test_a_write_through_a_mount_waits_for_the_kernels_coarse_clock(mnt):
+    (mnt / "db/s/t").mkdir(parents=True)
+    (file := mnt / "db/s/t/f").write_text("0")
+    for number in range(10):
+        # As a command's time may be: it has a finer clock than the one that stamps writes.
+        os.utime(file, ns=(ahead := time.time_ns() + 12_000_000, ahead))
+        file.write_text(str(number))
+        assert file.stat().st_mtime_ns > ahead
