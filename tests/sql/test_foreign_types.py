@@ -81,6 +81,22 @@ def test_such_a_column_keeps_its_type_beside_files_that_lack_it(lake, original):
     assert lake.sql("SELECT id FROM a.b.mixed ORDER BY id")["id"].to_pylist() == [1, 7, 8, 9]
 
 
+def test_variants_that_are_shredded_differently_are_one_column(lake, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number, value in enumerate(["{'customer': 1}", "{'customer': 42, 'note': 'x'}", "'text'"]):
+        rows = f"SELECT {number} AS id, {value}::VARIANT AS doc UNION ALL SELECT 9, NULL"
+        duckdb.sql(f"COPY ({rows}) TO '{tmp_path}/in/{number}.parquet'")
+    lake.import_(tmp_path / "in", "a.b.t")
+    lake.sql("INSERT INTO a.b.t (id) VALUES (9)")
+    lake.purge("a.b.t", where="doc.customer = 42")
+    assert lake.sql("SELECT doc FROM a.b.t WHERE id < 9 ORDER BY id")[0].to_pylist() == [
+        '{"customer":1}',
+        '"text"',
+    ]
+    schemas = [pq.ParquetFile(io.BytesIO(data)).schema for data in contents(lake, "a.b.t").values()]
+    assert ["Variant" in str(schema) for schema in schemas] == [True] * 4
+
+
 def test_sparks_two_kinds_of_timestamp_stay_apart(lake):
     when, sink = datetime(2026, 3, 1, 12), io.BytesIO()
     micros = pa.scalar(when).value
@@ -96,6 +112,21 @@ def test_sparks_two_kinds_of_timestamp_stay_apart(lake):
         [{"id": 2, "both": {"instant": when, "local": [when]}}]
     ] * 2
     assert all(file.schema.equals(pq.ParquetFile(io.BytesIO(old)).schema) for file in files)
+
+
+def test_new_files_have_sparks_copy_of_the_schema_while_it_is_true(lake):
+    """Only that says which integers are Spark's intervals."""
+    copy, sink = {b"org.apache.spark.sql.parquet.row.metadata": b"{}"}, io.BytesIO()
+    pq.write_table(pa.table({"n": [1]}, metadata=copy | {b"rows": b"1"}), sink)
+    import_files(lake, "a.b.t", {"f": sink.getvalue()})
+
+    def metadata():
+        return [pq.read_schema(io.BytesIO(data)).metadata or {} for data in contents(lake, "a.b.t").values()]
+
+    lake.sql("INSERT INTO a.b.t VALUES (2)")
+    assert metadata() == [copy | {b"rows": b"1"}, copy]
+    lake.sql("ALTER TABLE a.b.t ADD more INT; INSERT INTO a.b.t VALUES (3, 3)")
+    assert metadata() == [{b"rows": b"1"}, {}, {}]
 
 
 def test_a_column_may_have_the_name_of_duckdbs_row_numbers(lake):

@@ -78,7 +78,7 @@ def rows(lake, sql):
 def test_random_changes_match_a_native_table(lake, seed, monkeypatch):
     monkeypatch.setattr(file_style, "ROW_GROUP_ROWS", 3)
     monkeypatch.setattr(new_files, "FILES_AT_ONCE", 4)
-    monkeypatch.setattr(row_changes, "_TASK_ROWS", 16)
+    monkeypatch.setattr(new_files, "_TASK_ROWS", 16)
     rng, native = random.Random(seed), duckdb.connect()
     values = ", ".join(choices[0] for choices in VALUES.values()).replace("id + 1000", "id")
     first = f"INSERT INTO t SELECT {values} FROM range(60) AS r(id)"
@@ -230,7 +230,7 @@ def test_a_target_that_is_named_again_is_not_joined_to_every_row(lake):
 
 @pytest.mark.parametrize("column", ["n", "rowid"])
 def test_new_rows_keep_their_order(lake, monkeypatch, column):
-    monkeypatch.setattr(row_changes, "_TASK_ROWS", 3)
+    monkeypatch.setattr(new_files, "_TASK_ROWS", 3)
     lake.sql(f"CREATE TABLE t AS SELECT -range AS {column} FROM range(10); INSERT INTO t VALUES (-10)")
     assert rows(lake, "FROM t") == [(-n,) for n in range(11)]
 

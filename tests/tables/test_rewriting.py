@@ -140,6 +140,15 @@ def test_int96_keeps_far_dates_and_nanoseconds(lake, unit, last):
     assert file.schema.column(1).physical_type == "INT96" and file.read() == table[1:]
 
 
+def test_int96_with_both_is_refused_and_not_cut(lake):
+    table = pa.table({"id": [1, 2], "since": pa.array([7, 7], "timestamp[ns]"), "until": [datetime.max] * 2})
+    import_files(lake, NAME, {"f": written(table, use_deprecated_int96_timestamps=True)})
+    with pytest.raises(Refused, match="nanoseconds"):
+        delete(lake, NAME, "id = 1")
+    lake.sql(f"CREATE OR REPLACE TABLE {NAME} AS FROM {NAME}")
+    assert delete(lake, NAME, "id = 1") == 1
+
+
 def test_stale_checksums_and_summaries_go_with_the_rows(lake):
     files = {"k=1/f": parquet(x=[1, 2]), "k=2/f": parquet(x=[1]), "k=3/f": parquet(x=[3])}
     extras = {"k=1/.f.crc": b"1", "k=2/.f.crc": b"2", "k=3/.f.crc": b"3", "_metadata": b"m", "_SUCCESS": b""}

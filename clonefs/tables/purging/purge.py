@@ -86,7 +86,7 @@ def _old_versions(snap: Snapshot, parts: Parts) -> tuple[list[Ending], list[Surv
         if name[: len(parts)] != parts or not item.is_table:
             continue
         current = {item.version, item.whole_version} if item.dropped is None else set()
-        old = [version for version in reach.versions_of(snap, item.id) if version.number not in current]
+        old = [version for version in versions.everything(snap, item.id) if version.number not in current]
         if (old or item.dropped is not None) and namespace.protector(snap, item):
             survivors.append(protected(".".join(name)))
         elif old or item.dropped is not None:

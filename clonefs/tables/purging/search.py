@@ -4,11 +4,12 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 import pyarrow as pa
 from msgspec import Struct
 
-from clonefs.catalog import nodes
+from clonefs.catalog import nodes, versions
 from clonefs.catalog.connection import batched
 from clonefs.catalog.entry import NOTHING, Entry, Parts, Totals, is_data_file
 from clonefs.catalog.items import ROOT, Item
@@ -105,7 +106,7 @@ class RowSearch:
         return self._rows(self._tables[table], files)
 
     def _load(self, snap: Snapshot, parts: Parts, item: Item) -> _Table:
-        found = reach.versions_of(snap, item.id)
+        found = versions.everything(snap, item.id)
         schemas = dict.fromkeys(one for version in found for one in version.totals.schemas)
         keys = dict.fromkeys(key for version in found for key in version.totals.partition_keys)
         totals = Totals(schemas=tuple(schemas), partition_keys=tuple(keys))
@@ -182,7 +183,9 @@ class RowSearch:
                     yield path, entry
 
         for batch in batched(reading.with_objects(snap, unread()), _FILES_PER_QUERY):
-            for file, rows in self._rows(table, batch).matching(self.predicate):
+            with closing(self._rows(table, batch)) as searched:
+                matching = searched.matching(self.predicate)
+            for file, rows in matching:
                 assert file.stored is not None
                 findings.rows[file.path[:-1], file.stored.id] = rows
                 self.matched[file.stored.id] = file.stored

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 
 def converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    """What DuckDB computed, as the column's own type. A time is cut to the column's unit."""
+    """Such as what DuckDB computed, as the column's own type. A time is cut to the type's unit."""
     if values.type == kind:
         return values
     if values.null_count == len(values):
@@ -34,7 +34,12 @@ def selected(rows: pa.Table, places: pa.Array) -> pa.Table:
             field, (plain[kind] if "_view" in str(kind) else kind for kind in leaves(field.type))
         )
 
-    return rows.cast(pa.schema(map(without_views, rows.schema))).take(places).cast(rows.schema)
+    return retyped(retyped(rows, pa.schema(map(without_views, rows.schema))).take(places), rows.schema)
+
+
+def retyped(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """By position."""
+    return pa.table(list(map(converted, rows.columns, schema.types)), schema=schema)
 
 
 def leaves(kind: pa.DataType) -> Iterator[pa.DataType]:

@@ -197,6 +197,10 @@ class Duck:
         self._files.globs[f"{top}/*"] = list(paths)
         return f"{top}/*"
 
+    def withdraw(self, glob: str) -> None:
+        for path in self._files.globs.pop(glob):
+            del self._files.files[path]
+
     def expect(self, objects: Iterable[StoredObject]) -> None:
         """Read many tiny local files on one thread: each costs a dozen calls into Python, and little else.
 

@@ -16,6 +16,8 @@ from clonefs.parquet.footer import ReadRange
 from clonefs.tables.rows import arrow_values
 
 ROW_GROUP_ROWS = 1 << 18
+#: Writers' own copies of the schema, which their readers prefer to the file's.
+SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema", b"avro.schema")
 _CODECS = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4", "LZO": "SNAPPY", "UNKNOWN": "LZ4"}
 #: These sort as the bytes or integers that Arrow takes them for, and SQL's values are just those too.
 _TRANSPARENT = ("ENUM", "BSON", "TIMESTAMP")
@@ -31,13 +33,18 @@ class Style(Struct, frozen=True):
     #: The columns that are not worth a dictionary.
     plain: frozenset[str] = frozenset()
 
+    @property
+    def opaque(self) -> dict[str, pa.DataType]:
+        """The columns whose values SQL can keep or remove, but not encode."""
+        return {one.place.column: kind for one, kind in self.annotated if one.type not in _TRANSPARENT}
+
     def require_writable(self, table: str, column: str) -> None:
         """Before SQL gives a column values."""
-        for annotation, _ in self.annotated:
-            if annotation.place.column == column and annotation.type not in _TRANSPARENT:
+        for one, _ in self.annotated:
+            if one.place.column == column and one.type not in _TRANSPARENT:
                 raise Refused(
-                    f"the column {column} of {table} has Parquet's type {annotation.type}, which SQL can keep"
-                    " or set to NULL, but not encode. Write it with another tool, through a mount or fsspec."
+                    f"the column {column} of {table} has Parquet's type {one.type}, which SQL can keep or set"
+                    " to NULL, but not encode. Write it with another tool, through a mount or fsspec."
                 )
 
     @contextmanager
@@ -45,7 +52,7 @@ class Style(Struct, frozen=True):
         """Gives a function that appends rows."""
         kinds = dict(zip(schema.names, schema.types, strict=True))
         kept = [one for one, kind in self.annotated if kinds.get(one.place.column) == kind]
-        opaque = {one.place.column for one in kept if one.type not in _TRANSPARENT}
+        opaque = self.opaque
         times = {one.place for one in kept if one.type == "TIMESTAMP"}
         stored = pa.schema(_as_integers(field, times) for field in schema) if times else schema
         nested = any(map(pa.types.is_nested, kinds.values()))
@@ -63,7 +70,9 @@ class Style(Struct, frozen=True):
                 store_schema=not times,
             ) as writer,
         ):
-            yield lambda rows: writer.write_table(rows.cast(stored) if times else rows, ROW_GROUP_ROWS)
+            yield lambda rows: writer.write_table(
+                arrow_values.retyped(rows, stored) if times else rows, ROW_GROUP_ROWS
+            )
             if times and schema.metadata:
                 writer.add_key_value_metadata(schema.metadata)
         if kept:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from clonefs.catalog.entry import Parts
 from clonefs.tables.rows import arrow_values
-from clonefs.tables.rows.duck import Duck
+from clonefs.tables.rows.duck import Duck, identifier
 from clonefs.tables.rows.file_style import Style
 from clonefs.tables.rows.row_draft import Partition, RowDraft
 
@@ -21,12 +21,39 @@ from clonefs.tables.rows.row_draft import Partition, RowDraft
 BUFFER_BYTES = 128 << 20
 FILES_AT_ONCE = 250
 MOST_THREADS = 8
+_TASK_ROWS = 1 << 20
 _Destination = tuple[Partition, Style, bytes]
 T = TypeVar("T")
 
 
 class _Stopped(Exception):
     """Another task has failed, or the statement was interrupted."""
+
+
+def write(
+    duck: Duck, staged: str, schema: pa.Schema, keys: Sequence[str], style: Style, draft: RowDraft
+) -> None:
+    """The rows of the DuckDB table `staged`, as files of `schema` in the partitions of `keys`."""
+    values = [*map(identifier, schema.names), *(f"{identifier(key)}::VARCHAR" for key in keys)]
+    names = duck.types(f"FROM {staged}")
+    if keys:
+        # So that each partition goes into as few files as can be.
+        unsorted, staged = staged, duck.new_name()
+        duck.db.execute(
+            f"CREATE TABLE {staged} AS FROM {unsorted} ORDER BY {', '.join(map(identifier, keys))}"
+        )
+        duck.db.execute(f"DROP TABLE {unsorted}")
+
+    def write_share(first: int, output: Output) -> None:
+        share = f"WHERE rowid >= {first} AND rowid < {first + _TASK_ROWS}"
+        # A column of that name hides DuckDB's own numbering.
+        if "rowid" in map(str.lower, names):
+            share = f"LIMIT {_TASK_ROWS} OFFSET {first}"
+        for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged} {share}"):
+            rows = arrow_values.retyped(pa.table(batch).select(range(len(schema))), schema)
+            output.add_rows(rows, keys, batch.columns[len(schema) :], style)
+
+    in_parallel(duck, draft, write_share, range(0, duck.count(f"SELECT count(*) FROM {staged}"), _TASK_ROWS))
 
 
 def in_parallel(duck: Duck, draft: RowDraft, work: Callable[[T, "Output"], None], tasks: Iterable[T]) -> None:

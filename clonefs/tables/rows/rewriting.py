@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Struct
 
-from clonefs.errors import Damaged
+from clonefs.errors import Damaged, Refused
 from clonefs.files.shape import SMALL_FILE
 from clonefs.tables.reading import TableFile
 from clonefs.tables.rows import arrow_values, columns, file_style, new_files
@@ -23,8 +23,6 @@ from clonefs.tables.rows.rows import FILE, ROW, Rows
 
 _TASK_BYTES = 32 << 20
 _BATCH_BYTES = 64 << 20
-#: Writers' own copies of the schema, which their readers prefer to the file's.
-_SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema", b"avro.schema")
 
 
 class Edit(Struct, frozen=True):
@@ -155,13 +153,19 @@ class _Rewrite:
         coarse, fine = self._open("us"), self._open("ns")
         names = [a.name for a, b in zip(coarse.schema_arrow, fine.schema_arrow, strict=True) if a != b]
         readings = (file.iter_batches(columns=names, use_threads=False) for file in (coarse, fine))
-        found = False
-        try:
-            for micros, nanos in zip(*readings, strict=True):
-                found |= not micros.cast(nanos.schema).equals(nanos)
-        except pa.ArrowInvalid:
-            return False
-        return found
+        has_nanos = has_far_years = False
+        for micros, nanos in zip(*readings, strict=True):
+            try:
+                widened = micros.cast(nanos.schema)
+            except pa.ArrowInvalid:
+                has_far_years, widened = True, micros.cast(nanos.schema, safe=False)
+            has_nanos |= not widened.equals(nanos)
+        if has_nanos and has_far_years:
+            raise Refused(
+                f"{self._what} has INT96 timestamps with nanoseconds, and years that those cannot reach. Both"
+                " cannot be written again. CREATE OR REPLACE TABLE … AS SELECT keeps microseconds."
+            )
+        return has_nanos
 
     def _new_schema(self) -> pa.Schema:
         """The file's own, with the table's type for each column that is given values."""
@@ -183,7 +187,9 @@ class _Rewrite:
         new = pa.schema(fields.values(), old.metadata)
         if new.equals(old):
             return new
-        return new.with_metadata({k: v for k, v in (old.metadata or {}).items() if k not in _SCHEMA_COPIES})
+        return new.with_metadata(
+            {k: v for k, v in (old.metadata or {}).items() if k not in file_style.SCHEMA_COPIES}
+        )
 
     def _changed(self, batch: pa.Table, changed: pa.Table, start: int) -> pa.Table:
         """The rows that stay in this file. Those that move to another partition go to the output."""

@@ -24,7 +24,7 @@ from clonefs.errors import Conflict, InvalidInput, ReadOnly
 from clonefs.parquet.schema import load_schema
 from clonefs.tables import history, inspection, merge, namespace, settings
 from clonefs.tables.draft import Drafts
-from clonefs.tables.rows import arrow_values, columns, constraints, file_style, new_files, rewriting
+from clonefs.tables.rows import columns, constraints, file_style, new_files, rewriting
 from clonefs.tables.rows.definitions import Definition, column_list, keeping_columns, stored_type
 from clonefs.tables.rows.duck import Duck, identifier
 from clonefs.tables.rows.file_style import Style
@@ -34,7 +34,6 @@ from clonefs.tables.rows.rows import FILE, ROW, Rows, sql_types
 
 T = TypeVar("T")
 ATTEMPTS = 8
-_TASK_ROWS = 1 << 20
 
 
 class Change(Struct, frozen=True):
@@ -87,18 +86,15 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
     rows.require_exact(given)
     typed = _give_types(rows, staged, given)
     filled = () if overwrite else (*_filled(rows, given), *typed)
-    style, in_files = Style(), _names_in(rows.file_schemas.values())
-    if model := rows.first_file():
-        stream = rows.stream(model)
-        file = pq.ParquetFile(pa.PythonFile(stream, mode="r"), coerce_int96_timestamp_unit="us")
-        style = file_style.of_types(file, stream.size, lambda start, end: stream.read_at(start, end - start))
+    style, model = _model(rows)
     for name in given:
         style.require_writable(rows.name, name)
+    in_files = _names_in(rows.file_schemas.values())
     # Like the files that are there: partition columns only if they have them, a new column once it is filled.
     fields = [
         pa.field(
             field.name,
-            field.type,
+            style.opaque.get(field.name, field.type),
             _is_optional(rows, field.name) or values[field.name] < count,
             field.metadata,
         )
@@ -107,13 +103,18 @@ def insert(rows: Rows, staged: str, *, overwrite: bool, has_read_table: bool) ->
         or field.name in filled
         or ((overwrite or not model) and field.name not in rows.partition_columns)
     ]
+    schema = pa.schema(fields)
+    if model and schema.equals(model):
+        schema = schema.with_metadata(
+            {k: v for k, v in (model.metadata or {}).items() if k in file_style.SCHEMA_COPIES}
+        )
     draft = _new_draft(rows)
     if overwrite:
         _remove_files(rows, draft)
     elif filled:
         nothing = duck.view(f"SELECT 0 AS {FILE}, 0::BIGINT AS {ROW} WHERE false")
         rewriting.apply(rows, Edit(nothing, (), filled), draft)
-    _write(duck, staged, pa.schema(fields), rows.partition_columns, style, draft)
+    new_files.write(duck, staged, schema, rows.partition_columns, style, draft)
     draft.finish(new_columns=bool(filled))
     beside = _Beside.NOTHING if overwrite or filled or has_read_table else _Beside.ANYTHING
     return _land(rows, draft, "overwrite" if overwrite else "insert", count, beside)
@@ -196,7 +197,7 @@ def create(
         constraints.require_rows(duck, name, metadata.constraints, staged)
         count = duck.count(f"SELECT count(*) FROM {staged}")
         in_files = pa.schema(field for field in schema if field.name not in metadata.partition_columns)
-        _write(duck, staged, in_files, metadata.partition_columns, Style(), draft)
+        new_files.write(duck, staged, in_files, metadata.partition_columns, Style(), draft)
 
     def land(txn: Transaction) -> int:
         exists, table, head = target(txn) is not None, directory(txn), draft.root(txn)
@@ -212,6 +213,16 @@ def create(
 
     duck.proceed()
     return Change(name, engine.command(land), count, draft.files_written)
+
+
+def _model(rows: Rows) -> tuple[Style, pa.Schema | None]:
+    """New files are to look like the table's first."""
+    if (first := rows.first_file()) is None:
+        return Style(), None
+    stream = rows.stream(first)
+    file = pq.ParquetFile(pa.PythonFile(stream, mode="r"), coerce_int96_timestamp_unit="us")
+    style = file_style.of_types(file, stream.size, lambda start, end: stream.read_at(start, end - start))
+    return style, file.schema_arrow
 
 
 def _settled(duck: Duck, matches: str, joined: bool) -> str:
@@ -273,36 +284,6 @@ def _new_draft(rows: Rows) -> RowDraft:
 def _remove_files(rows: Rows, draft: RowDraft) -> None:
     for files in batched(rows.files, 2000):
         draft.store(dict.fromkeys(file.path for file in files))
-
-
-def _write(
-    duck: Duck, staged: str, schema: pa.Schema, keys: Sequence[str], style: Style, draft: RowDraft
-) -> None:
-    values = [*map(identifier, schema.names), *(f"{identifier(key)}::VARCHAR" for key in keys)]
-    names = duck.types(f"FROM {staged}")
-    if keys:
-        # So that each partition goes into as few files as can be.
-        unsorted, staged = staged, duck.new_name()
-        duck.db.execute(
-            f"CREATE TABLE {staged} AS FROM {unsorted} ORDER BY {', '.join(map(identifier, keys))}"
-        )
-        duck.db.execute(f"DROP TABLE {unsorted}")
-
-    def write(first: int, output: new_files.Output) -> None:
-        share = f"WHERE rowid >= {first} AND rowid < {first + _TASK_ROWS}"
-        # A column of that name hides DuckDB's own numbering.
-        if "rowid" in map(str.lower, names):
-            share = f"LIMIT {_TASK_ROWS} OFFSET {first}"
-        for batch in duck.batches(f"SELECT {', '.join(values)} FROM {staged} {share}"):
-            typed = [
-                arrow_values.converted(*pair)
-                for pair in zip(pa.table(batch).columns, schema.types, strict=False)
-            ]
-            output.add_rows(pa.table(typed, schema=schema), keys, batch.columns[len(schema) :], style)
-
-    new_files.in_parallel(
-        duck, draft, write, range(0, duck.count(f"SELECT count(*) FROM {staged}"), _TASK_ROWS)
-    )
 
 
 def _land(rows: Rows, draft: RowDraft, operation: str, count: int, beside: _Beside) -> Change:

@@ -144,6 +144,11 @@ class Rows:
         query = f"SELECT {FILE}, count(*) FROM ({self.where(predicate)}) GROUP BY 1 ORDER BY 1"
         return [(self.files[number], rows) for number, rows in self.duck.db.execute(query).fetchall()]
 
+    def close(self) -> None:
+        """Let go of the files, whose checksums take memory, before `duck` ends. The views end with them."""
+        for glob in self._globs.values():
+            self.duck.withdraw(glob)
+
     def _values_in_path(self, file: TableFile) -> dict[str, str | None]:
         """The columns that a file's directories decide, even if the file has them too."""
         found = {}
@@ -213,13 +218,15 @@ class Rows:
     @cached_property
     def _as_stored(self) -> set[str]:
         """The columns that some files give with no cast, as DuckDB reads them: an ENUM as text, say."""
-        found = set()
-        for schema, keys in self._globs:
-            stored = {
-                (field.name, field.type) for field in self.file_schemas[schema] if field.name not in keys
-            }
-            found |= {field.name for field in self.schema if (field.name, field.type) in stored}
-        return found
+        kinds = dict(zip(self.schema.names, self.schema.types, strict=True))
+        return {
+            field.name
+            for schema, keys in self._globs
+            for field in self.file_schemas[schema]
+            if field.name in kinds
+            and field.name not in keys
+            and _needs_no_cast(field.type, kinds[field.name])
+        }
 
     def _value(self, field: pa.Field, in_file: pa.Field | None, keys: Sequence[str]) -> str:
         name = identifier(field.name)
@@ -229,7 +236,7 @@ class Rows:
             if field.name in self._as_stored:
                 return f"NULL AS {name}"
             value = "NULL"
-        elif in_file.type == field.type:
+        elif _needs_no_cast(in_file.type, field.type):
             return f"{_own(in_file)} AS {name}"
         elif _has_fractions(in_file.type) and (
             pa.types.is_integer(field.type) or pa.types.is_decimal(field.type)
@@ -272,6 +279,14 @@ def _folded(name: str) -> bytes:
 def _own(in_file: pa.Field) -> str:
     """What a query calls a file's column, which must not hide DuckDB's numbering of the rows."""
     return "__clonefs_own" if in_file.name.lower() == _ROW_NUMBER else identifier(in_file.name)
+
+
+def _needs_no_cast(in_file: pa.DataType, wanted: pa.DataType) -> bool:
+    """To Arrow a VARIANT is a struct, whose fields differ with how each file shreds it."""
+    return in_file == wanted or all(
+        pa.types.is_struct(kind) and {field.name for field in kind} - {"typed_value"} == {"metadata", "value"}
+        for kind in (in_file, wanted)
+    )
 
 
 def _has_fractions(kind: pa.DataType) -> bool:
