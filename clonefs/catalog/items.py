@@ -116,6 +116,9 @@ class Item(Struct, frozen=True, omit_defaults=True):
     def is_dirty(self) -> bool:
         return self.last_change is not None
 
+    def headless(self) -> "Item":
+        return replace(self, head=None, totals=NOTHING, first_change=None, last_change=None, writer=0)
+
 
 decode = msgpack.Decoder(Item).decode
 
@@ -187,7 +190,7 @@ def save(txn: Transaction, old: Item | None, new: Item) -> Item:
         " bytes = excluded.bytes, unsettled = excluded.unsettled, due = excluded.due, body = excluded.body",
         (txn.view, new.id, *columns, new.due if shared else None, msgpack.encode(new)),
     )
-    if shared and (old is None or _without_head(old) != _without_head(new)):
+    if shared and (old is None or _journaled(old) != _journaled(new)):
         txn.journal("items", new.id)
         txn.touch(new.id, None)
     if old is None or (old.parent, old.name, old.dropped) != (new.parent, new.name, new.dropped):
@@ -202,17 +205,9 @@ def update(txn: Transaction, item: Item, **changes: object) -> Item:
     return save(txn, item, replace(item, **changes))
 
 
-def _without_head(item: Item) -> Item:
+def _journaled(item: Item) -> Item:
     """What recovery needs of a row: it sets the head to the newest version."""
-    return replace(
-        item,
-        attributes=replace(item.attributes, mtime=0, ctime=0),
-        head=None,
-        totals=NOTHING,
-        first_change=None,
-        last_change=None,
-        writer=0,
-    )
+    return replace(item.headless(), attributes=replace(item.attributes, mtime=0, ctime=0))
 
 
 def delete(txn: Transaction, item: Item) -> None:

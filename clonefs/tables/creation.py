@@ -91,7 +91,7 @@ def catalog_setting(url: str | None) -> str:
 
 
 @contextmanager
-def new_directory(directory: Path) -> Iterator[None]:
+def new_directory(directory: Path, catalog: str) -> Iterator[None]:
     """A private directory for a volume, left as it was found if making the volume fails."""
     if (directory / config.FILE_NAME).exists():
         raise AlreadyExists(
@@ -110,10 +110,16 @@ def new_directory(directory: Path) -> Iterator[None]:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(PermissionError):
             directory.chmod(0o700)
+    if is_sqlite := catalog == SQLITE_CATALOG:
+        try:
+            # Of two at once, the one that fails must not clear away the other's catalog.
+            (directory / catalog).touch(mode=0o600, exist_ok=False)
+        except FileExistsError:
+            raise AlreadyExists(f"another command is making a volume at {directory}. Wait for it.") from None
     try:
         yield
     except BaseException:
-        for leftover in directory.glob(f"{SQLITE_CATALOG}*"):
+        for leftover in directory.glob(f"{catalog}*") if is_sqlite else ():
             leftover.unlink()
         for folder in (directory / config.STAGING / KEPT, directory / config.STAGING):
             with suppress(OSError):
@@ -134,7 +140,7 @@ def init(
     where = checked_store_url(store_url, endpoint)
     setting = catalog_setting(catalog_url)
     database = config.database_at(directory, setting)
-    with new_directory(directory), closing(Catalog(database, Clock())) as catalog:
+    with new_directory(directory, setting), closing(Catalog(database, Clock())) as catalog:
         database.create()
         if catalog.exists():
             config.save(directory, _joined(catalog, setting, where, endpoint, retention))

@@ -1,13 +1,16 @@
 """What `init` asks of a store."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
 
 import pytest
 from faulty_proxy import Fault, FaultyProxy
 from lakes import command
 
 import clonefs
-from clonefs.errors import InvalidInput, Refused
+from clonefs.errors import AlreadyExists, InvalidInput, Refused
 
 
 @pytest.mark.xdist_group("moto_server")
@@ -54,3 +57,19 @@ def test_a_place_that_cannot_work_is_refused_before_anything_is_made(tmp_path, d
     with pytest.raises(InvalidInput, match=said):
         clonefs.init(tmp_path / directory, store=store)
     assert not (tmp_path / directory).exists()
+
+
+def test_of_two_inits_at_once_the_loser_leaves_the_winners_volume_alone(tmp_path, monkeypatch):
+    mkdir, both_have_looked = Path.mkdir, Barrier(2)
+
+    def together(path, **options):
+        if path.name == "lake":
+            both_have_looked.wait()
+        mkdir(path, **options)
+
+    monkeypatch.setattr(Path, "mkdir", together)
+    with ThreadPoolExecutor() as pool:
+        inits = [pool.submit(lambda: clonefs.init(tmp_path / "lake").close()) for _ in range(2)]
+    with clonefs.open(tmp_path / "lake") as lake:
+        assert lake.fsck().problems == []
+    assert {type(init.exception()) for init in inits} == {type(None), AlreadyExists}

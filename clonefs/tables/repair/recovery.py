@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from clonefs.catalog import counts, items, leases, nodes, objects, records, versions
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.connection import Database
-from clonefs.catalog.entry import NOTHING
 from clonefs.catalog.items import Item
 from clonefs.catalog.records import Record
 from clonefs.catalog.transaction import Clock, Snapshot, Transaction, VolumeRow
@@ -86,7 +85,7 @@ def run(
     database = config.database_at(directory, made.catalog)
     in_place = any((directory / name).exists() for name in (config.FILE_NAME, SQLITE_CATALOG))
     rebuilt, set_aside, losses = False, None, []
-    with nullcontext() if in_place else creation.new_directory(directory):
+    with nullcontext() if in_place else creation.new_directory(directory, made.catalog):
         old = _catalog_in_the_way(database, made, take_over=take_over)
         require_conditional_writes(store)
         with Workspace(directory / STAGING) as scratch:
@@ -321,7 +320,7 @@ def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: T
 
 def _set_head(txn: Transaction, item: Item) -> None:
     """Fill in what the journal leaves out of an item and its versions."""
-    bare = replace(item, head=None, totals=NOTHING, first_change=None, last_change=None, writer=0)
+    bare = item.headless()
     newest = versions.get(txn, item.id, item.version) if item.dropped is None else None
     items.save(txn, bare, replace(bare, head=newest.root, totals=newest.totals) if newest else bare)
     if item.is_table:
