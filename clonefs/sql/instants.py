@@ -1,5 +1,6 @@
 """Expressions that mean an instant, in any of the warehouses' dialects. "Now" is the catalog's clock."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -16,6 +17,7 @@ from clonefs.tables.rows.duck import Duck, literal
 
 Later = Callable[[Context], int]
 _MAX_TOKENS = 200
+_ISO = re.compile(r" *[0-9]{4}-[0-9]+-[0-9]+[ T][0-9]+:[0-9:.]+")
 _DIALECTS = ("bigquery", "snowflake", "databricks", "tsql")
 _NOW = {"CURRENT_TIMESTAMP", "CURRENT_DATETIME", "NOW", "SYSDATE", "SYSDATETIME", "SYSUTCDATETIME"}
 _NOW |= {"GETDATE", "GETUTCDATE", "LOCALTIMESTAMP"}
@@ -131,13 +133,27 @@ def _words(tokens: list[Token], now: int) -> Iterator[str]:
         elif token.key in _TYPES_AS_TIMESTAMP:
             yield "TIMESTAMP"
         elif _is_text(token):
-            text = literal(token.value)
-            # The dialects disagree on what a cast does with an offset.
-            with suppress(InvalidInput):
-                text = _in_utc(times.parse_instant(token.value, now)) if ":" in token.value else text
-            yield text
+            yield _without_zone(token.value, now)
+        elif token.key == "CONVERT_TIMEZONE" and cursor.peek(2).key == "," and cursor.peek(4).key != ",":
+            # With one zone it gives the same instant, which the translation would take for a local time.
+            cursor.index += 3
+            yield "("
+        elif token.key == "DATEADD" and (unit := cursor.peek(1).key) in ("M", "W", "Y"):
+            raise InvalidInput(
+                f"the unit {unit} of DATEADD differs between Fabric and Snowflake. Spell it out."
+            )
         else:
             yield token.text
+
+
+def _without_zone(text: str, now: int) -> str:
+    """The dialects disagree on what a cast does with a zone, and DuckDB's drops it."""
+    if iso := _ISO.match(text):
+        return _in_utc(times.parse_instant(text, now)) if text[iso.end() :].strip() else literal(text)
+    with suppress(InvalidInput):
+        if ":" in text:
+            return _in_utc(times.parse_instant(text, now))
+    return literal(text)
 
 
 def _in_utc(instant: int) -> str:

@@ -1,5 +1,6 @@
 """Each warehouse's way to name a past version."""
 
+import re
 from collections.abc import Callable
 
 from clonefs.sql import instants
@@ -10,9 +11,11 @@ from clonefs.tables.names import Instant, Number, When
 
 Travel = Callable[[Context], When]
 #: Every clause starts with one of these.
-OPENERS = frozenset({"@", "AT", "BEFORE", "FOR", "TIMESTAMP", "VERSION"})
-_BY_VERSION = ("VERSION AS OF", "FOR VERSION AS OF", "FOR SYSTEM_VERSION AS OF")
-_BY_TIME = ("TIMESTAMP AS OF", "FOR TIMESTAMP AS OF", "FOR SYSTEM_TIME AS OF", "FOR SYSTEM TIME AS OF")
+OPENERS = frozenset({"@", "AT", "BEFORE", "FOR", "SYSTEM_TIME", "SYSTEM_VERSION", "TIMESTAMP", "VERSION"})
+_BY_VERSION = [f"{for_} {word} AS OF" for for_ in ("", "FOR") for word in ("VERSION", "SYSTEM_VERSION")]
+_BY_TIME = [f"{for_} {word} AS OF" for for_ in ("", "FOR") for word in ("TIMESTAMP", "SYSTEM_TIME")]
+_BY_TIME += ["FOR SYSTEM TIME AS OF"]
+_DELTA_INSTANT = re.compile(r"^([0-9]{4})([0-9]{2})([0-9]{2})([0-9]{2})([0-9]{2})([0-9]{2})([0-9]{3})$")
 
 
 def parse(cursor: Cursor) -> Travel | None:
@@ -26,17 +29,18 @@ def parse(cursor: Cursor) -> Travel | None:
     if cursor.accept(*_BY_VERSION):
         return _version(cursor)
     if cursor.accept(*_BY_TIME):
-        return _instant(cursor)
+        return _instant(instants.parse(cursor))
     if cursor.sees("AT") and cursor.peek(1).kind == "string":
         cursor.next()
-        return _instant(cursor)
+        return _instant(instants.parse(cursor))
     if cursor.sees("AT (", "BEFORE (") and (cursor.peek(3).key, cursor.peek(4).key) == ("=", ">"):
         return _snowflake(cursor)
     return None
 
 
 def suffixed(suffix: str) -> Travel:
-    return lambda context: names.parse_when(suffix, context.volume.engine.now())
+    when = _DELTA_INSTANT.sub(r"\1-\2-\3T\4:\5:\6.\7Z", suffix)
+    return lambda context: names.parse_when(when, context.volume.engine.now())
 
 
 def _version(cursor: Cursor) -> Travel:
@@ -47,23 +51,19 @@ def _version(cursor: Cursor) -> Travel:
     return lambda context: number
 
 
-def _instant(cursor: Cursor, shift: int = 0) -> Travel:
-    instant = instants.parse(cursor)
+def _instant(instant: instants.Later, shift: int = 0) -> Travel:
     return lambda context: Instant(instant(context) + shift)
 
 
 def _snowflake(cursor: Cursor) -> Travel:
     before = cursor.expect("AT (", "BEFORE (") == "BEFORE ("
     cursor.refuse(dict.fromkeys(("STATEMENT", "STREAM"), "Give a TIMESTAMP, an OFFSET or a VERSION."))
-    kind = cursor.expect("TIMESTAMP") if before else cursor.expect("TIMESTAMP", "OFFSET", "VERSION")
+    kind = cursor.expect("TIMESTAMP", "OFFSET", *([] if before else ["VERSION"]))
     cursor.expect("= >")
-    if kind == "OFFSET":
-        travel = _offset(instants.parse_offset(cursor))
+    if kind == "VERSION":
+        travel = _version(cursor)
     else:
-        travel = _version(cursor) if kind == "VERSION" else _instant(cursor, -1 if before else 0)
+        instant = instants.parse_offset(cursor) if kind == "OFFSET" else instants.parse(cursor)
+        travel = _instant(instant, -1 if before else 0)
     cursor.expect(")")
     return travel
-
-
-def _offset(instant: instants.Later) -> Travel:
-    return lambda context: Instant(instant(context))

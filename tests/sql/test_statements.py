@@ -84,6 +84,12 @@ def test_query_reads_the_past_in_every_spelling(lake, history):
         " BEFORE(TIMESTAMP => to_timestamp_tz('{paris}'))",
         " AT(TIMESTAMP => DATEADD(hour, -2, CURRENT_TIMESTAMP()))",
         " TIMESTAMP AS OF '2h ago'",
+        " BEFORE(OFFSET => -7200)",
+        " AT(TIMESTAMP => CONVERT_TIMEZONE('Asia/Tokyo', '{paris}'::timestamp_tz))",
+        " FOR SYSTEM_TIME AS OF PARSE_TIMESTAMP('%Y-%m-%dT%H:%M:%S.000', '{iso}')",
+        " SYSTEM_VERSION AS OF 3",
+        " SYSTEM_TIME AS OF '{t}'",
+        f"@{history[3] + timedelta(seconds=1):%Y%m%d%H%M%S}500",
         ' FOR SYSTEM_TIME AS OF TIMESTAMP("{t}")',
         " TIMESTAMP AS OF DATEADD(minute, -100, GETDATE())",
     ]:
@@ -93,6 +99,14 @@ def test_query_reads_the_past_in_every_spelling(lake, history):
     assert rows(
         lake, f"SELECT a.n, b.n, c.n FROM {ORDERS}@v1 a, `{ORDERS}@v2` b JOIN {ORDERS} c ON true"
     ) == [(1, 2, 6)]
+
+
+@pytest.mark.parametrize(
+    ("instant", "named"), [("CAST('{t} CEST' AS TIMESTAMP)", "CEST"), ("DATEADD(m, -1, GETDATE())", "unit M")]
+)
+def test_an_instant_that_could_be_another_is_refused(lake, history, instant, named):
+    with pytest.raises(InvalidInput, match=named):
+        lake.sql(spelled(f"RESTORE {ORDERS} TO TIMESTAMP AS OF {instant}", history[3]))
 
 
 def test_a_date_is_its_midnight(lake):
