@@ -11,7 +11,7 @@ def converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     if values.type == kind:
         return values
     if values.null_count == len(values):
-        return pa.chunked_array([pa.nulls(len(values), kind)])
+        return nulls(len(values), kind)
     if pa.types.is_dictionary(kind):
         values = converted(values, kind.value_type).dictionary_encode()
     try:
@@ -21,6 +21,13 @@ def converted(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
             raise
         # Arrow's cast takes the fields of a NULL struct for NULLs in required fields.
         return pa.chunked_array([pa.array(values.to_pylist(), kind)])
+
+
+def nulls(count: int, kind: pa.DataType) -> pa.ChunkedArray:
+    """Arrow's own have NULLs in the required fields of a struct, which pyarrow 23 refuses to write."""
+    return pa.chunked_array(
+        [pa.array([None] * count, kind) if " not null" in str(kind) else pa.nulls(count, kind)]
+    )
 
 
 def selected(rows: pa.Table, places: pa.Array) -> pa.Table:

@@ -205,11 +205,7 @@ class _Rewrite:
         values = []
         for field in self._schema:
             present = batch.schema.get_field_index(field.name) >= 0
-            old = (
-                batch[field.name].cast(field.type)
-                if present
-                else pa.chunked_array([pa.nulls(size, field.type)])
-            )
+            old = batch[field.name].cast(field.type) if present else arrow_values.nulls(size, field.type)
             if field.name in assigned and len(places):
                 new = arrow_values.converted(changed[1 + assigned.index(field.name)], field.type)
                 if new.null_count < len(new):
