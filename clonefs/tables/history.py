@@ -167,13 +167,6 @@ def needs_capture(item: Item, when: When) -> bool:
     return when is None
 
 
-def pick(txn: Transaction, item: Item, when: When) -> tuple[Item, Version]:
-    """The version that `when` means, made now if that is the head."""
-    if needs_capture(item, when):
-        item = capture(txn, item)
-    return item, resolve(txn, item, Number(item.version) if when is None else when)
-
-
 def resolve(snap: Snapshot, item: Item, when: When) -> Version:
     match when:
         case Instant(time):

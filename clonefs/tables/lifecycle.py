@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from clonefs.catalog import items, versions
-from clonefs.catalog.entry import NOTHING, Parts
+from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import Item, Move, Stay
 from clonefs.catalog.transaction import SHARED, Snapshot, Transaction
 from clonefs.catalog.values import ItemId
@@ -30,8 +30,7 @@ def mark_dropped(txn: Transaction, item: Item, *, removed: bool = False) -> Item
     """Let go of the head. The versions stay for the item's retention."""
     if txn.view == SHARED:
         retention.end_versions(txn, item, {item.version, item.whole_version})
-    gone = replace(item, head=None, totals=NOTHING, first_change=None, last_change=None, writer=0)
-    gone = replace(gone, dropped=txn.now, dropped_by=txn.seq, removed=removed)
+    gone = replace(item.headless(), dropped=txn.now, dropped_by=txn.seq, removed=removed)
     return items.save(txn, item, retention.scheduled(txn, gone))
 
 

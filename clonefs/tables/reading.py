@@ -17,9 +17,9 @@ from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, NodeId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import Superseded
-from clonefs.tables import history, namespace
+from clonefs.tables import history, namespace, selection
 from clonefs.tables.engine import Engine
-from clonefs.tables.names import Instant, Name
+from clonefs.tables.names import Name
 
 if TYPE_CHECKING:
     from clonefs.files.reader import OpenObject
@@ -56,17 +56,7 @@ def prepare(engine: Engine, name: Name) -> None:
     if name.when is None:
         return
 
-    def concerned(snap: Snapshot) -> list[Item]:
-        item = namespace.find(snap, name.parts)
-        if isinstance(name.when, Instant) and name.when.time > snap.now:
-            return []
-        if item.is_table:
-            return [item]
-        # One that has been renamed may have been there at that time.
-        moved = [table for table in items.unsettled(snap) if table.stays]
-        return [table for _, table in namespace.tables_in(snap, item)] + moved
-
-    tables = engine.read(concerned)
+    tables = engine.read(lambda snap: selection.concerned(snap, name))
     if heads := [table.id for table in tables if history.needs_capture(table, name.when)]:
         capture_heads(engine, heads)
     elif name.when == "latest" and any(table.is_dirty or table.unfinished == "open" for table in tables):

@@ -38,8 +38,9 @@ def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
     level = [(top, top.item.id) for top in tops]
     while level:
         for source, holder in level:
-            if source.version:
-                restored.append(_restore(txn, _taking(txn, holder, source), source.version))
+            version = source.version
+            if version and (source in tops or not _is_same_snapshot(source.item, version, holder)):
+                restored.append(_restore(txn, _taking(txn, holder, source), version))
         members = [(child, holder) for source, holder in level for child in source.children if child.tables()]
         level = _give_names_back(txn, members, restored)
     return sorted(restored, key=lambda one: one.table)
@@ -72,6 +73,11 @@ def _give_names_back(
         named.append((source, item.id))
     restored += (Restored(namespace.full_name(txn, item), "rename", None) for item in moved)
     return named
+
+
+def _is_same_snapshot(table: Item, version: Version, holder: ItemId) -> bool:
+    """It cannot change, and need not, so it must not keep the rest of its schema from being restored."""
+    return table.read_only and table.id == holder and table.head == version.root
 
 
 def _taking(txn: Transaction, holder: ItemId, source: Source) -> Item:

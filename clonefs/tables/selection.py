@@ -1,7 +1,6 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,8 +14,6 @@ from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, NotFound
 from clonefs.tables import history, lifecycle, namespace, retention
 from clonefs.tables.names import LEVELS, Instant, Name, Number, Tag, When
-
-_Pick = Callable[[Item], tuple[Item, Version]]
 
 
 class Source(Struct, frozen=True):
@@ -38,24 +35,37 @@ class Source(Struct, frozen=True):
 
 def select(txn: Transaction, name: Name) -> Source:
     """What `name` means at this instant. Heads that no version holds become versions."""
-    return _select(txn, name, lambda table: history.pick(txn, table, name.when))
+    if not name.parts:
+        raise InvalidInput("the volume itself has no versions. Name a database, schema or table.")
+    for table in concerned(txn, name):
+        if history.needs_capture(table, name.when):
+            history.capture(txn, table)
+    return look(txn, name)
+
+
+def concerned(snap: Snapshot, name: Name) -> list[Item]:
+    """The live tables whose heads `name` may mean."""
+    top = namespace.find(snap, name.parts)
+    tables = {table.id: table for _, table in namespace.tables_in(snap, top)}
+    if isinstance(name.when, Instant):
+        if name.when.time > snap.now:
+            return []
+        # One that has been renamed, or whose schema has, may have been there at that time.
+        for table in () if top.is_table else items.unsettled(snap):
+            if any(link.stays for link in namespace.lineage(snap, table)):
+                tables[table.id] = table
+    return list(tables.values())
 
 
 def look(snap: Snapshot, name: Name) -> Source:
-    """As `select`, for a name with `@…` that `reading.prepare` has seen to."""
-    return _select(snap, name, lambda table: (table, history.resolve(snap, table, name.when)))
-
-
-def _select(snap: Snapshot, name: Name, pick: _Pick) -> Source:
-    if not name.parts:
-        raise InvalidInput("the volume itself has no versions. Name a database, schema or table.")
+    """As `select`, once the heads that are `concerned` are versions."""
     item = namespace.find(snap, name.parts)
     if not item.is_table and isinstance(name.when, Number):
         raise InvalidInput(
             f"{name} is a {LEVELS[item.depth]}, which has no version numbers. Use an instant or a tag."
         )
-    source = _Selection(snap, name.when, pick).of(".".join(name.parts), item)
-    if name.when is not None and not source.tables():
+    source = _Selection(snap, name.when).of(".".join(name.parts), item)
+    if name.parts and name.when is not None and not source.tables():
         raise NotFound(f"no table of {name} has such a version. See `clonefs log {source.name}`.")
     return replace(source, gates=_gates(snap, item))
 
@@ -67,16 +77,16 @@ def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
 class _Selection:
     """At an instant, a schema or database holds what it held then, under the names of that time."""
 
-    def __init__(self, snap: Snapshot, when: When, pick: _Pick) -> None:
-        self._snap, self._when, self._pick = snap, when, pick
+    def __init__(self, snap: Snapshot, when: When) -> None:
+        self._snap, self._when = snap, when
         self._held_then: dict[ItemId, dict[str, Item]] | None = None
 
     def of(self, name: str, item: Item) -> Source:
         if item.is_table:
-            return Source(name, *self._pick(item))
+            return Source(name, item, history.resolve(self._snap, item, self._when or Number(item.version)))
         children = []
         for key, member in sorted(self._members(item).items()):
-            child = self.of(f"{name}.{key}", member)
+            child = self.of(f"{name}.{key}" if name else key, member)
             # Whoever is shut out of the place that it has moved to is shut out of its history too.
             gates = () if member.parent == item.id else _gates(self._snap, member)
             children.append(replace(child, item=replace(child.item, name=key), gates=gates))
@@ -104,14 +114,22 @@ def _held_at(snap: Snapshot, instant: int) -> dict[ItemId, dict[str, Item]]:
     """Every item by its parent and name of that time. It may have moved to anywhere since."""
     held: defaultdict[ItemId, dict[str, Item]] = defaultdict(dict)
     # In the order of their making: one that `rmdir` removed may have been absent, and a younger one there.
-    for item in items.everything(snap):
+    for item in sorted(items.everything(snap), key=_has_undated_move):
         if item.depth and (place := lifecycle.place_at(item, instant)):
-            held[place[0]][place[1]] = item
+            parent, name = place
+            if item.moved and _has_undated_move(item) and name in held[parent]:
+                parent, name = item.moved.parent, item.moved.name
+            held[parent][name] = item
     return held
+
+
+def _has_undated_move(item: Item) -> bool:
+    """A volume of 0.1.0 may have them. That another had the name shows that the move came later."""
+    return item.moved is not None and not item.stays
 
 
 def _had_version(snap: Snapshot, table: Item, when: Instant) -> bool:
     """False only if it had no whole version yet. One that retention has lost is an error, later."""
-    if history.needs_capture(table, when) or when.time < snap.now - retention.of(snap, table):
+    if when.time < snap.now - retention.of(snap, table):
         return True
     return versions.whole_at(snap, table.id, when.time, table.version) is not None

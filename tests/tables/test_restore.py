@@ -54,6 +54,7 @@ def test_tables_are_restored_together_or_not_at_all(lake):
 def test_a_schema_as_of_an_instant_gets_back_its_dropped_and_remade_tables(lake):
     for name in ("changed", "dropped", "remade"):
         import_files(lake, f"prod.s.{name}", {"f": name.encode()})
+    lake.clone("prod.s.changed", "prod.s.snapshot", read_only=True)
     then, instant = everything(lake), now(lake)
     put(lake, "prod.s.changed", "f", b"bad")
     lake.drop("prod.s.dropped")

@@ -8,8 +8,9 @@ import pytest
 from instants import now
 from lakes import contents, import_files, put
 
+from clonefs.catalog import items
 from clonefs.errors import AlreadyExists, NotFound
-from clonefs.tables import namespace, permissions
+from clonefs.tables import namespace, paths, permissions
 
 
 def everything(lake, top):
@@ -58,7 +59,26 @@ def test_a_head_that_no_version_holds_is_listed_where_it_was(lake):
     put(lake, "prod.s.t", "g", b"2")
     instant = now(lake)
     lake.rename("prod.s.t", "other.s.t")
-    assert [(table.name, table.files) for table in lake.ls("prod", instant)] == [("prod.s.t", 2)]
+    assert [(table.name, table.files) for table in lake.ls(as_of=instant)] == [("prod.s.t", 2)]
+
+
+def test_a_rename_that_was_stored_without_its_time_hides_no_table(lake):
+    for name in ("next", "a"):
+        import_files(lake, f"prod.s.{name}", {"f": name.encode()})
+    instant, then = now(lake), everything(lake, "prod")
+    lake.drop("prod.s.a")
+    lake.rename("prod.s.next", "prod.s.a")
+    lake.engine.write(lambda txn: items.update(txn, namespace.find(txn, ("prod", "s", "a")), stays=()))
+    lake.clone("prod", "dev", as_of=instant)
+    assert everything(lake, "dev") == then
+
+
+def test_a_new_table_that_a_job_has_not_finished_was_not_there_yet(lake):
+    import_files(lake, "prod.s.old", {"f": b"1"})
+    lake.engine.write(lambda txn: paths.make_directories(txn, ("prod", "s", "new")))
+    put(lake, "prod.s.new", "_temporary/0/f", b"1")
+    lake.clone("prod", "dev", as_of=now(lake))
+    assert list(everything(lake, "dev")) == ["s.old"]
 
 
 def test_a_restore_swaps_tables_back_with_their_history(lake):
