@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable
 from functools import cache
 
-from clonefs.catalog import items, versions
+from clonefs.catalog import items
 from clonefs.catalog.connection import rows_for
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import ROOT, Item
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import ItemId, NodeId, ObjectId
-from clonefs.catalog.versions import Version
 
 
 def all_items(snap: Snapshot) -> list[tuple[Parts, Item]]:
@@ -29,12 +28,6 @@ def kept_tables(snap: Snapshot) -> list[tuple[Parts, Item]]:
 
 def _is_kept(snap: Snapshot, item: Item) -> bool:
     return item.dropped is None or (item.due or 0) > snap.now
-
-
-def versions_of(snap: Snapshot, table: ItemId) -> list[Version]:
-    """Oldest first, with those that have expired and wait for the collector."""
-    rows = snap.db.rows("SELECT number FROM versions WHERE item = ? ORDER BY number", (table,))
-    return [version for (number,) in rows if (version := versions.get(snap, table, number))]
 
 
 def below(
