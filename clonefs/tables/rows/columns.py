@@ -84,6 +84,20 @@ def require_plain_rows(name: str, totals: Totals, metadata: Metadata) -> None:
         )
 
 
+def unknown_rows(table: str, path: Parts) -> Refused:
+    return Refused(
+        f"the rows of {table} are unknown: the footer of {'/'.join(path)} is encrypted or cannot be parsed."
+        " Read its files by their paths."
+    )
+
+
+def misplaced(table: str, path: Parts, column: str, text: str | None, type: pa.DataType) -> Refused:
+    return Refused(
+        f"{'/'.join(path)} in {table} lies in a partition whose {column} is {text!r}, which is no {type}."
+        " Rename that directory."
+    )
+
+
 def _decoded(type: pa.DataType) -> pa.DataType:
     return type.value_type if pa.types.is_dictionary(type) else type
 

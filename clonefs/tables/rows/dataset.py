@@ -8,7 +8,6 @@ import pyarrow.dataset as ds
 from clonefs.catalog import objects, tree
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.values import SchemaId
-from clonefs.errors import Refused
 from clonefs.parquet.schema import load_schema
 from clonefs.tables.reading import OpenTable
 from clonefs.tables.rows import arrow_files, columns
@@ -50,19 +49,13 @@ def of_table(opened: OpenTable, keep_alive: object = None) -> ds.Dataset:
             if (condition := equality(column, text)) is not None:
                 known.append(condition)
             elif column not in columns_in(file_schema):
-                raise Refused(
-                    f"{'/'.join(path)} in {opened.state.name} lies in a partition whose {column} is {text!r},"
-                    f" which is no {types[column]}. Rename that directory."
-                )
+                raise columns.misplaced(str(state.name), path, column, text, types[column])
         return reduce(and_, known) if known else ds.scalar(True)
 
     guarantees: dict[tuple[Parts, SchemaId | None], ds.Expression] = {}
     for path, entry in files:
         if entry.schema is None:
-            raise Refused(
-                f"the rows of {opened.state.name} are unknown: the footer of {'/'.join(path)} is encrypted or"
-                " cannot be parsed. Read its files by their paths."
-            )
+            raise columns.unknown_rows(str(state.name), path)
         if (path[:-1], entry.schema) not in guarantees:
             guarantees[path[:-1], entry.schema] = guarantee(path, entry.schema)
     return ds.FileSystemDataset.from_paths(
