@@ -79,7 +79,10 @@ class _Copy(click.Command):
 @click.option("-a", "--archive", is_flag=True, help="As -r, and keep owners, modes and times.")
 @click.option("-T", "--no-target-directory", is_flag=True, help="DST is the copy, even if it is a directory.")
 @click.option(
-    "--reflink", type=click.Choice(["always", "auto"]), expose_value=False, help="Data is always shared."
+    "--reflink",
+    type=click.Choice(["always", "auto", "never"]),
+    expose_value=False,
+    help="Equal files always share their data. For a copy that shares none, see `clone --deep`.",
 )
 def cp(
     sources: tuple[str, ...], destination: str, recursive: bool, archive: bool, no_target_directory: bool

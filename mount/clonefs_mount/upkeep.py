@@ -24,7 +24,7 @@ async def keep_up(engine: Engine) -> None:
     def check_catalog() -> None:
         """A catalog that has been taken over must not go on acknowledging closes until its next version."""
         nonlocal checked
-        if (seq := engine.read(lambda snap: snap.volume.seq)) != checked:
+        if (seq := engine.catalog.newest_seq()) != checked:
             engine.journal.require_current()
             checked = seq
 
