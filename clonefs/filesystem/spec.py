@@ -355,7 +355,8 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             into = not contents and (stringify_path(path2).endswith("/") or self.isdir(path2))
             source, target = self._parts(path1), self._parts(path2)
             with as_os_errors():
-                self._change(self.writer.copying(source, target, into=into), source, target)
+                work = self.writer.copying(source, target, self.browser.deferred, into=into)
+            self._change(work, source, target)
 
 
 def _raise_unless_missing(error: OSError) -> None:

@@ -54,6 +54,10 @@ class Deferred:
     def bears_on(self, path: Parts) -> bool:
         return bool(self._steps and self._leading_to((path,)))
 
+    def origins(self, path: Parts) -> set[Parts]:
+        """Where what will lie at `path` may lie now."""
+        return {path, *(other for step in self._leading_to((path,)) for other in step.paths)}
+
     def read(self, path: Parts, work: Callable[[Snapshot], T]) -> T:
         """`work` looks only at `path` and below."""
         steps = self._leading_to((path,))

@@ -18,7 +18,7 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import TABLE_DEPTH, Item
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, StoredObject
-from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, Superseded
+from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, NotFound, Superseded
 from clonefs.files.staging import StagedFile
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
@@ -88,11 +88,14 @@ class Writer:
         self._watch(self._engine.write(watching))
         self._engine.announce()
 
-    def copying(self, source: Parts, target: Parts, *, into: bool) -> Work:
+    def copying(self, source: Parts, target: Parts, deferred: Deferred, *, into: bool) -> Work:
         """As `clonefs cp -r`, but missing parents are made. With `into`, the copy goes inside `target`."""
         paths.require_changeable(target)
-        if 0 < len(source) <= TABLE_DEPTH:
-            delta_log.require_self_contained(self._engine, names.of_path(source, self._engine.now()))
+        for origin in deferred.origins(source) if len(source) <= TABLE_DEPTH else ():
+            # What only a deferred step makes is not there yet.
+            with suppress(NotFound):
+                if 0 < len(origin) <= TABLE_DEPTH:
+                    delta_log.require_self_contained(self._engine, names.of_path(origin, self._engine.now()))
 
         def work(txn: Transaction) -> None:
             paths.make_directories(txn, target if into else target[:-1])

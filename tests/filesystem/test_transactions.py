@@ -98,6 +98,19 @@ def test_a_clone_waits_too(lake, fs):
     assert (lake.describe("db.s.c").base.name, contents(lake, "db.s.t")) == ("db.s.t", OLD)
 
 
+def test_a_table_moved_in_the_transaction_is_cloned_as_it_would_be_outside(lake, fs):
+    import_files(lake, "db.s.plain", OLD)
+    import_files(lake, "db.s.shallow", {"_delta_log/0.json": b'{"add": {"path": "/lake/f"}}'})
+    with fs.transaction:
+        fs.mv(["db/s/plain", "db/s/shallow"], ["db/s/a", "db/s/b"])
+        with pytest.raises(PermissionError, match="does not hold"):
+            fs.cp("db/s/b", "db/s/c", recursive=True)
+    with fs.transaction:
+        fs.mv("db/s/a", "db/s/moved")
+        fs.cp("db/s/moved", "db/s/c", recursive=True)
+    assert contents(lake, "db.s.c") == OLD
+
+
 def test_work_that_no_version_held_becomes_one_first(lake, fs):
     import_files(lake, "db.s.t", OLD)
     put(lake, "db.s.t", "d/c", b"unversioned")
