@@ -102,11 +102,16 @@ async def _serve(
             Session(handlers, handlers.copy_file_range, Path(settings.point), _options(settings))
         ) as session,
     ):
+
+        async def until_signalled() -> None:
+            await anext(signals)
+            await files.prepare_to_end()
+
         chores: list[Callable[[], Awaitable[object]]] = [
             kernel.keep_dropping_names,
             follower.keep_following,
             partial(control.serve, listener),
-            signals.__anext__,
+            until_signalled,
         ]
         if settings.private:
             chores.append(partial(trio.lowlevel.wait_readable, sys.stdin))

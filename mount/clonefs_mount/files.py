@@ -301,8 +301,15 @@ class Files:
         places = (inode.place() for inode in self._changing if inode.file and inode.file.writers)
         return [(place.item, place.path) for place in places if place]
 
+    async def prepare_to_end(self) -> None:
+        """While releases can still arrive, learn which closes were only those of a duplicate."""
+        files = [inode.file for inode in self._changing if inode.file and inode.file.closing]
+        await self.settle()
+        for file in files:
+            file.closing = False
+
     async def abandon(self) -> None:
-        """The mount has ended under files that are still open."""
+        """The mount has ended under files that are still open, or whose release it has cut off."""
         for inode in list(self._changing):
             if (file := inode.file) and file.closing:
                 with suppress(FUSEError):

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from faulty_proxy import Fault
-from lakes import command, contents, eventually, fails_with, files_under, parquet
+from lakes import command, contents, eventually, fails_with, files_under, parquet, write_files
 
 
 def test_a_closed_file_is_in_the_store_and_the_catalog(lake, table):
@@ -167,3 +168,17 @@ def test_a_clone_keeps_every_mtime(lake, mnt, orders, orders_path):
         assert (
             mnt / "dev/me/c" / file.relative_to(orders_path)
         ).stat().st_mtime_ns == file.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize("written", [b"", b"PAR1 half"])
+def test_a_mount_that_is_ended_under_an_open_file_leaves_the_old_one(lake, mount_volume, written):
+    mounted = mount_volume(lake)
+    table = write_files(mounted.path / "db/s/t", {"f": b"old"})
+    with suppress(OSError), open(table / "f", "wb", buffering=0) as file:
+        file.write(written)
+        # As a shell does when it redirects.
+        os.close(os.dup(file.fileno()))
+        os.kill(mounted.pid, signal.SIGTERM)
+        eventually(lambda: not mounted.is_alive)
+    assert contents(lake, "db.s.t") == {"f": b"old"}
+    assert b"".join(Path(kept).read_bytes() for kept in lake.status().kept_files) == written
