@@ -121,6 +121,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
 
 
 decode = msgpack.Decoder(Item).decode
+_AS_READ = "view = ? AND id = ? AND COALESCE(head, 0) = ?"
 
 
 def _select(snap: Snapshot, where: str, *params: object) -> list[Item]:
@@ -183,13 +184,20 @@ def save(txn: Transaction, old: Item | None, new: Item) -> Item:
     shared = txn.view == SHARED
     waits = shared and new.dropped is None and (new.is_dirty or new.unfinished is not None)
     columns = (new.parent, new.name, new.dropped, new.head, new.totals.bytes, 1 if waits else None)
-    txn.db.run(
-        "INSERT INTO items (view, id, parent, name, dropped, head, bytes, unsettled, due, body)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (view, id) DO UPDATE SET"
-        " parent = excluded.parent, name = excluded.name, dropped = excluded.dropped, head = excluded.head,"
-        " bytes = excluded.bytes, unsettled = excluded.unsettled, due = excluded.due, body = excluded.body",
-        (txn.view, new.id, *columns, new.due if shared else None, msgpack.encode(new)),
-    )
+    values = (*columns, new.due if shared else None, msgpack.encode(new), txn.view, new.id)
+    if old is None:
+        _change_row(
+            txn,
+            new,
+            "INSERT INTO items (parent, name, dropped, head, bytes, unsettled, due, body, view, id)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *values,
+        )
+    else:
+        assignments = (
+            "parent = ?, name = ?, dropped = ?, head = ?, bytes = ?, unsettled = ?, due = ?, body = ?"
+        )
+        _change_row(txn, new, f"UPDATE items SET {assignments} WHERE {_AS_READ}", *values, old.head or 0)
     if shared and (old is None or _journaled(old) != _journaled(new)):
         txn.journal("items", new.id)
         txn.touch(new.id, None)
@@ -199,6 +207,12 @@ def save(txn: Transaction, old: Item | None, new: Item) -> Item:
     elif old.claim != new.claim:
         txn.touch(new.id)
     return new
+
+
+def _change_row(txn: Transaction, item: Item, sql: str, *params: object) -> None:
+    # Counts follow the head that the caller read. Were that stale, data in use could be freed.
+    if not txn.db.rows(f"{sql} RETURNING id", params):
+        raise AssertionError(f"the row of {item.name!r} ({item.id}) has changed since it was read")
 
 
 def update(txn: Transaction, item: Item, **changes: object) -> Item:
@@ -212,7 +226,7 @@ def _journaled(item: Item) -> Item:
 
 def delete(txn: Transaction, item: Item) -> None:
     counts.repoint(txn, item.head, None)
-    txn.db.run("DELETE FROM items WHERE view = ? AND id = ?", (txn.view, item.id))
+    _change_row(txn, item, f"DELETE FROM items WHERE {_AS_READ}", txn.view, item.id, item.head or 0)
     if txn.view == SHARED:
         txn.journal("items", item.id)
 

@@ -303,6 +303,9 @@ def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: T
     )
     volume.queued_record = volume.stored_record = fence.number
     volume.checkpoint_record = fence.folded
+    for item in items.everything(txn):
+        # A replayed row has no head, whatever its body says.
+        items.save(txn, bare := item.headless(), bare)
     losses = mending(txn) if mending else []
     for item in items.everything(txn):
         _set_head(txn, item)
@@ -320,9 +323,8 @@ def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: T
 
 def _set_head(txn: Transaction, item: Item) -> None:
     """Fill in what the journal leaves out of an item and its versions."""
-    bare = item.headless()
-    newest = versions.get(txn, item.id, item.version) if item.dropped is None else None
-    items.save(txn, bare, replace(bare, head=newest.root, totals=newest.totals) if newest else bare)
+    if item.dropped is None and (newest := versions.get(txn, item.id, item.version)):
+        items.update(txn, item, head=newest.root, totals=newest.totals)
     if item.is_table:
         versions.reschedule(txn, item.id, retention.of(txn, item), set(item.tags.values()))
 

@@ -166,7 +166,9 @@ def _go_back(txn: Transaction, table: Item, whole: dict[int, Version], why: str)
     if table.dropped is not None:
         items.update(txn, table, version=max(whole), whole_version=max(finished, default=0))
         return f"An undrop gives v{back.number}."
-    again = replace(table, head=back.root, totals=back.totals, metadata=back.metadata, whole_version=0)
+    again = items.update(
+        txn, table, head=back.root, totals=back.totals, metadata=back.metadata, whole_version=0
+    )
     history.commit(txn, again, "salvage", f"{why} This is v{back.number} again.")
     return f"The table is as it was at v{back.number}."
 
