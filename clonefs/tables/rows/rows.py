@@ -68,10 +68,7 @@ class Rows:
 
     def _require_footers(self) -> None:
         if unknown := next((file for file in self.files if file.entry.schema is None), None):
-            raise Refused(
-                f"the rows of {self.name} are unknown: the footer of {'/'.join(unknown.path)} is encrypted or"
-                " cannot be parsed. Read its files by their paths."
-            )
+            raise columns.unknown_rows(self.name, unknown.path)
 
     @cached_property
     def view(self) -> str:
@@ -158,10 +155,7 @@ class Rows:
             if self._is_value(column, text):
                 found[column] = text
             elif _folded(column) not in map(_folded, self.schema_in(file).names):
-                raise Refused(
-                    f"{'/'.join(file.path)} in {self.name} lies in a partition whose {column} is {text!r},"
-                    f" which is no {self.schema.field(column).type}. Rename that directory."
-                )
+                raise columns.misplaced(self.name, file.path, column, text, self.schema.field(column).type)
         return found
 
     def _is_value_of(self, column: str, text: str | None) -> bool:
