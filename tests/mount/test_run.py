@@ -117,7 +117,7 @@ def test_a_job_that_does_not_end_well_changes_nothing_and_leaks_nothing(lake, en
     eventually(lambda: not job.root.parent.exists() and not lake.status().mounts)
     lake.gc()
     assert (state(lake), stored_objects(lake)) == (before, objects)
-    assert list((lake.directory / "staging").iterdir()) == []
+    assert [path.name for path in (lake.directory / "staging").rglob("*")] == ["kept"]
     assert not any(mount.volume == lake.directory for mount in mounts.mounted())
 
 
