@@ -11,9 +11,10 @@ from urllib.parse import unquote
 
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import Refused
-from clonefs.tables import namespace, reading
+from clonefs.tables import namespace, reading, selection
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
+from clonefs.tables.reading import OpenTable, State
 
 # A URI with a scheme, a path from the root, or one that climbs out of the table.
 _OUTSIDE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/|/|\.\./")
@@ -22,13 +23,8 @@ _ACTIONS_WITH_PATHS = ("add", "remove", "cdc", "sidecar")
 
 def require_self_contained(engine: Engine, name: Name) -> None:
     """Refuse a clone of any Delta table under `name` whose log points outside its own directory."""
-    tables = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
-    for parts, item in tables:
-        if item.totals.table_format != "Delta":
-            continue
-        with reading.open_table(
-            engine, Name(parts, name.when if item.depth == len(name.parts) else None)
-        ) as table:
+    for table in _delta_tables(engine, name):
+        with table:
             for file in table.walk():
                 if (
                     file.stored
@@ -36,10 +32,26 @@ def require_self_contained(engine: Engine, name: Name) -> None:
                     and (path := _outside(engine, file.path[-1], file.stored))
                 ):
                     raise Refused(
-                        f"cannot clone {'.'.join(parts)}: its Delta log refers to {path} by an absolute path,"
-                        " so the clone would depend on files that it does not hold, and could delete them."
-                        " Rewrite the table with relative paths first."
+                        f"cannot clone {table.state.name}: its Delta log refers to {path} by an absolute"
+                        " path, so the clone would depend on files that it does not hold, and could delete"
+                        " them. Rewrite the table with relative paths first."
                     )
+
+
+def _delta_tables(engine: Engine, name: Name) -> list[OpenTable]:
+    if name.when is None:
+        heads = engine.read(lambda snap: namespace.tables_in(snap, namespace.find(snap, name.parts)))
+        found = [Name(parts) for parts, item in heads if item.totals.table_format == "Delta"]
+        return reading.open_together(engine, found) if found else []
+    reading.prepare(engine, name)
+    opened = []
+    with engine.lease.looking():
+        for table in engine.read(lambda snap: selection.look(snap, name)).tables():
+            if (then := table.version) and then.totals.table_format == "Delta":
+                named = Name(tuple(table.name.split(".", 2)))
+                state = State(named, table.item, then.root, then.totals, then.metadata, then)
+                opened.append(OpenTable(engine, state))
+    return opened
 
 
 def _outside(engine: Engine, file_name: str, stored: StoredObject) -> str | None:

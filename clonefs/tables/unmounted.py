@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Lock, Thread
 from typing import TypeVar
@@ -18,7 +19,7 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import TABLE_DEPTH, Item
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, StoredObject
-from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, NotFound, Superseded
+from clonefs.errors import AlreadyExists, ClonefsError, IsADirectory, Superseded
 from clonefs.files.staging import StagedFile
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
@@ -92,10 +93,11 @@ class Writer:
         """As `clonefs cp -r`, but missing parents are made. With `into`, the copy goes inside `target`."""
         paths.require_changeable(target)
         for origin in deferred.origins(source) if len(source) <= TABLE_DEPTH else ():
-            # What only a deferred step makes is not there yet.
-            with suppress(NotFound):
-                if 0 < len(origin) <= TABLE_DEPTH:
-                    delta_log.require_self_contained(self._engine, names.of_path(origin, self._engine.now()))
+            if 0 < len(origin) <= TABLE_DEPTH:
+                name = names.of_path(origin, self._engine.now())
+                # What only a deferred step makes is not there yet.
+                if self._engine.read(partial(namespace.search, parts=name.parts)):
+                    delta_log.require_self_contained(self._engine, name)
 
         def work(txn: Transaction) -> None:
             paths.make_directories(txn, target if into else target[:-1])
