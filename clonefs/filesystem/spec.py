@@ -17,6 +17,7 @@ from fsspec.utils import stringify_path, tokenize
 
 from clonefs.catalog import transaction
 from clonefs.catalog.entry import Entry, Parts
+from clonefs.catalog.items import TABLE_DEPTH
 from clonefs.errors import AlreadyExists, InvalidInput, NotFound, Refused
 from clonefs.filesystem.browsing import Browser, in_delta_view, require_file
 from clonefs.filesystem.files import MemoryFile, ReadFile, WriteFile, as_os_errors
@@ -195,12 +196,8 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return MemoryFile(opened, path) if isinstance(opened, bytes) else ReadFile(opened, path)
         if mode not in ("wb", "xb", "ab"):
             raise NotImplementedError(f"cannot open {path} in mode {mode!r}. Use r, w, x or a.")
-        parts, deferred = (
-            self._parts(path),
-            self.browser.deferred if self._intrans and not autocommit else None,
-        )
-        if deferred and mode == "ab" and any(file.pending.parts == parts for file in self.transaction.files):
-            raise Refused(f"cannot append to {path}, which this transaction has written. Write it in one go.")
+        parts = self._parts(path)
+        deferred = self.browser.deferred if self._intrans and not autocommit else None
         pending = self.writer.begin_file(parts, deferred, append=mode == "ab", exclusive=mode == "xb")
         return WriteFile(self.writer, pending, path, mode, autocommit=autocommit)
 
@@ -266,11 +263,13 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     @as_os_errors()
     def rmdir(self, path: StrPath) -> None:
         parts = self._parts(path)
+        self.browser.deferred.require_unwritten(parts)
         self._change(lambda txn: paths.remove(txn, parts, is_directory=True), parts)
 
     @as_os_errors()
     def rm_file(self, path: StrPath) -> None:
         parts = self._parts(path)
+        self.browser.deferred.require_unwritten(parts)
         self._change(lambda txn: paths.remove(txn, parts, is_directory=False), parts)
 
     @as_os_errors()
@@ -281,6 +280,7 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         else:
             named = self.expand_path(path, recursive=recursive, maxdepth=maxdepth)
         innermost_first = sorted(set(map(self._parts, named)), reverse=True)
+        self.browser.deferred.require_unwritten(*innermost_first)
 
         def work(txn: transaction.Transaction) -> None:
             for parts in innermost_first:
@@ -312,6 +312,10 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             many = isinstance(path1, list) or self._is_pattern(stringify_path(path1))
             moves = [(one, self._target(one, path2, into=many)) for one in self._matches(path1)]
         pairs = [(self._parts(source), self._parts(target)) for source, target in moves]
+        # A file does follow its table.
+        self.browser.deferred.require_unwritten(
+            *(parts for pair in pairs for parts in pair if len(parts) > TABLE_DEPTH)
+        )
 
         def work(txn: transaction.Transaction) -> None:
             for source, target in pairs:
@@ -334,6 +338,7 @@ class ClonefsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 self.makedirs(path2, exist_ok=True)
                 return
             require_file(source, entry)
+            self.browser.deferred.require_unwritten(source, target)
             if entry.object is None:
                 self.pipe_file(stringify_path(path2), self.cat_file(path1))
             else:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import TABLE_DEPTH
 from clonefs.catalog.transaction import Snapshot, Transaction
+from clonefs.errors import Refused
 from clonefs.tables import history, namespace
 from clonefs.tables.engine import Engine
 
@@ -33,6 +34,8 @@ class Deferred:
         #: The numbers of the steps that name a path, and of those that name it or anything below it.
         self._at: defaultdict[Parts, list[int]] = defaultdict(list)
         self._within: defaultdict[Parts, list[int]] = defaultdict(list)
+        #: For each path at or above a file that has been written, one such file.
+        self._files: dict[Parts, Parts] = {}
         self._lock = Lock()
 
     def add(self, work: Work, *paths: Parts) -> None:
@@ -46,6 +49,19 @@ class Deferred:
                 for depth in range(len(path) + 1):
                     self._within[path[:depth]].append(len(self._steps))
             self._steps.append(_Step(work, paths))
+
+    def add_file(self, place: Work, path: Parts) -> None:
+        """`place` finds its table at this point, though the file itself lands last."""
+        self.add(place)
+        self._files.update((path[:depth], path) for depth in range(len(path) + 1))
+
+    def require_unwritten(self, *paths: Parts) -> None:
+        """Before a step that would act on the old file in place of one that has been written."""
+        for file in filter(None, map(self._files.get, paths)):
+            raise Refused(
+                f"this transaction has written {'/'.join(file)}, which lands at its end. Until then it cannot"
+                " be appended to, copied, moved or removed."
+            )
 
     @property
     def has_steps(self) -> bool:

@@ -92,6 +92,7 @@ class Writer:
     def copying(self, source: Parts, target: Parts, deferred: Deferred, *, into: bool) -> Work:
         """As `clonefs cp -r`, but missing parents are made. With `into`, the copy goes inside `target`."""
         paths.require_changeable(target)
+        deferred.require_unwritten(source)
         for origin in deferred.origins(source) if len(source) <= TABLE_DEPTH else ():
             if 0 < len(origin) <= TABLE_DEPTH:
                 name = names.of_path(origin, self._engine.now())
@@ -114,6 +115,8 @@ class Writer:
         engine = self._engine
         engine.require_outside_run()
         paths.require_file_path(parts)
+        if deferred and append:
+            deferred.require_unwritten(parts)
 
         def look(snap: Snapshot) -> tuple[Location, StoredObject | None] | None:
             if (table := namespace.search(snap, parts[:TABLE_DEPTH])) is None:
@@ -145,7 +148,7 @@ class Writer:
                 raise
         file = PendingFile(engine, parts, staged, exclusive=exclusive)
         if deferred:
-            deferred.add(file.place)
+            deferred.add_file(file.place, parts)
         else:
             file.start_writing(location)
             self._watch([location.item])

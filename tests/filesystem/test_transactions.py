@@ -151,3 +151,23 @@ def test_overwriting_partitions_costs_each_the_same_however_many_there_are(lake,
         write(2)
     assert 20 <= len(removals) <= 20 * 6
     assert lake.table("db.s.t@latest").to_pyarrow_dataset().to_table()["v"].to_pylist() == [2] * 20
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda fs: fs.mv("db/s/t/d/a", "db/s/t/moved"),
+        lambda fs: fs.mv("db/s/t/d", "db/s/t/moved"),
+        lambda fs: fs.mv("db/s/t/next/a", "db/s/t/d/a"),
+        lambda fs: fs.cp("db/s/t/d/a", "db/s/t/copy"),
+        lambda fs: fs.cp("db/s/t", "db/s/copy", recursive=True),
+        lambda fs: fs.rm("db/s/t/d", recursive=True),
+        lambda fs: fs.rm_file("db/s/t/d/a"),
+    ],
+)
+def test_no_step_acts_on_the_old_bytes_of_a_file_that_has_been_written(lake, fs, step):
+    import_files(lake, "db.s.t", OLD)
+    with pytest.raises(PermissionError, match="has written db/s/t/d/a"), fs.transaction:
+        fs.pipe("db/s/t/d/a", b"new")
+        step(fs)
+    assert contents(lake, "db.s.t") == OLD
