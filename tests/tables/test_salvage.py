@@ -164,6 +164,20 @@ def test_what_was_collected_in_a_lost_record_does_not_come_back(lake, bucket):
     assert (report.tables, report.losses, report.objects_missing, report.orphans) == (1, [], 0, [])
 
 
+def test_a_file_equal_to_one_that_was_collected_in_lost_records_is_stored_again(lake, bucket):
+    import_files(lake, TABLE, {"new": b"new"}, replace=True)
+    before = set((bucket / "journal").iterdir())
+    lake.set(TABLE, retention="0s")
+    lake.gc()
+    for record in set((bucket / "journal").iterdir()) - before:
+        record.write_bytes(b"?")
+    lose(lake)
+    assert clonefs.recover(lake.directory, store=bucket, salvage=True).objects_missing == len(FILES)
+    with clonefs.open(lake.directory) as after:
+        import_files(after, "db.s.again", FILES)
+        assert contents(after, "db.s.again") == FILES
+
+
 def test_an_interrupted_salvage_is_finished_by_another_and_leaves_a_sound_journal(lake, bucket, monkeypatch):
     add(lake, "lost", b"a last copy").write_bytes(b"?")
     (bucket / "clonefs-volume.json").write_bytes(b"?")

@@ -4,7 +4,6 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -46,7 +45,6 @@ from clonefs.tables.times import SECOND, format_instant, to_datetime
 ID_GAP = 1 << 40
 #: A table that is being written gets a version, and so a record, twice as often.
 _SILENCE_OF_THE_DEAD = 600 * SECOND
-_Mending = Callable[[Transaction], list[Loss]]
 
 
 class Recovery(Struct, frozen=True):
@@ -101,13 +99,16 @@ def run(
                 if old or not database.is_sound():
                     set_aside = database.set_aside(f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
                 database.create()
+                keys = {one.key for one in store.list(objects.DATA_FOLDER)} if playback.damage else set()
                 with closing(Catalog(database, Clock())) as catalog:
-                    rebuild = partial(_rebuild, playback, fence, _mending(playback, store, salvaged))
+                    rebuild = partial(_rebuild, playback, fence, salvaged, keys)
                     rebuilt, losses = True, catalog.create(made.id, store.url, made.endpoint, rebuild)
         config.save(directory, made)
     with closing(Engine(directory)) as engine:
         engine.journal.flush()
         found = survey.take(engine.catalog, store)
+        # Or a new file with the same bytes would share the missing object, and never be stored.
+        engine.catalog.write(lambda txn: objects.mark_damaged(txn, found.amiss))
         if playback.damage:
             losses += _finish_salvage(engine, found.strays, salvaged, progress)
         else:
@@ -286,13 +287,9 @@ def _stop_other_catalogs(playback: Playback, store: Store, database: Database, *
         return fence
 
 
-def _mending(playback: Playback, store: Store, salvaged: str) -> _Mending | None:
-    if not playback.damage:
-        return None
-    return partial(mend, database=salvaged, keys={listed.key for listed in store.list(objects.DATA_FOLDER)})
-
-
-def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: Transaction) -> list[Loss]:
+def _rebuild(
+    playback: Playback, fence: Record, salvaged: str, keys: set[str], txn: Transaction
+) -> list[Loss]:
     for record in playback:
         records.replay(txn.db, record)
     volume = txn.volume
@@ -306,7 +303,7 @@ def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: T
     for item in items.everything(txn):
         # A replayed row has no head, whatever its body says.
         items.save(txn, bare := item.headless(), bare)
-    losses = mending(txn) if mending else []
+    losses = mend(txn, salvaged, keys) if playback.damage else []
     for item in items.everything(txn):
         _set_head(txn, item)
     for table in counts.TRUE_COUNT:
@@ -314,7 +311,7 @@ def _rebuild(playback: Playback, fence: Record, mending: _Mending | None, txn: T
     # Trees that were sealed for a reader or an import, and never became a version, may hold a last copy.
     while garbage := nodes.garbage(txn, txn.seq, 1000):
         nodes.free(txn, garbage)
-    if mending:
+    if playback.damage:
         objects.forget_unreferenced(txn)
     else:
         objects.orphan_unreferenced(txn)
