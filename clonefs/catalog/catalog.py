@@ -32,7 +32,8 @@ from clonefs.errors import AlreadyExists, CatalogUnavailable, Superseded
 
 T = TypeVar("T")
 _IDLE_CONNECTIONS = 8
-_FORK_WAITS_SECONDS = 5
+#: Longer than any wait for the write lock, which a lease's thread may be in at any moment.
+_FORK_WAITS_SECONDS = PATIENCE_SECONDS + 5
 _NOBODY = Actor()
 #: The transaction that a connection is lent with, if any.
 _Kind = Literal["read", "write"] | None
@@ -239,15 +240,16 @@ class Catalog:
     def _connection(self, kind: _Kind) -> Iterator[Connection]:
         user = object()
         try:
-            with _no_fork:
-                _users.add(user)
+            if self.database.is_in_process:
+                with _no_fork:
+                    _users[user] = time.monotonic() + _FORK_WAITS_SECONDS
             db = self._begin(kind)
             try:
                 yield db
             finally:
                 self._give_back(db)
         finally:
-            _users.discard(user)
+            _users.pop(user, None)
 
     def _give_back(self, db: Connection) -> None:
         try:
@@ -280,16 +282,15 @@ class Catalog:
 
 
 _open_catalogs: WeakSet[Catalog] = WeakSet()
-#: One for each connection that is in use. None is added while a fork holds the lock.
-_users: set[object] = set()
+#: Until when a fork waits for each SQLite connection in use. None is added while a fork holds the lock.
+_users: dict[object, float] = {}
 _no_fork = RLock()
 
 
 def _before_fork() -> None:
     """Two processes on one connection would read each other's replies, or trust each other's locks."""
     _no_fork.acquire()
-    deadline = time.monotonic() + _FORK_WAITS_SECONDS
-    while _users and time.monotonic() < deadline:
+    while time.monotonic() < max(_users.copy().values(), default=0):
         time.sleep(0.001)
     for catalog in list(_open_catalogs):
         catalog.close()

@@ -16,6 +16,8 @@ READERS_SECONDS = 5.0
 HELD_BY_READER = "a reader is still using them"
 _IDS_PER_STATEMENT = 1000
 STREAMED_ROWS = 500
+#: A row may hold megabytes of checksums, and PostgreSQL takes no statement of over 1 GB.
+BYTES_PER_BATCH = 16 << 20
 
 
 class ConnectionLost(CatalogUnavailable):
@@ -56,6 +58,9 @@ class Connection(Protocol):
 class Database(Protocol):
     """Where a catalog lives."""
 
+    #: Whether a connection that is open at a fork keeps the child from making its own.
+    is_in_process: bool
+
     @property
     def location(self) -> str:
         """A path or URL for messages, with no secret in it."""
@@ -81,6 +86,18 @@ class Database(Protocol):
 def batched(values: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(values)
     while batch := list(islice(iterator, size)):
+        yield batch
+
+
+def batched_by_size(sized: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
+    """Each batch ends with the value that takes it past the limit."""
+    batch, total = [], 0
+    for value, size in sized:
+        batch.append(value)
+        if (total := total + size) > limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
         yield batch
 
 

@@ -5,11 +5,11 @@ An upload whose lease ended, or a key found with no row, is `orphaned`: it may b
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, msgpack
 
-from clonefs.catalog.connection import rows_for, run_for
+from clonefs.catalog.connection import BYTES_PER_BATCH, Row, batched_by_size, rows_for, run_for
 from clonefs.catalog.entry import Attributes, Entry
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import Content, Foreign, LeaseId, ObjectId, SchemaId, StoredObject
@@ -210,11 +210,19 @@ def load_schemas(snap: Snapshot, ids: Sequence[SchemaId]) -> dict[SchemaId, byte
     return {schema: found[schema] for schema in ids}
 
 
+def stream_contents(snap: Snapshot) -> Iterator[list[Row]]:
+    """Every row of `contents`, in batches that fit in memory however large the files are."""
+    sizes: list[tuple[int, int]]
+    for sizes in snap.db.stream("SELECT id, length(body) FROM contents"):
+        for ids in batched_by_size(sizes, BYTES_PER_BATCH):
+            yield rows_for(snap.db, "SELECT id, body FROM contents WHERE id IN ({ids})", ids)
+
+
 def without_schema(snap: Snapshot) -> dict[SchemaId, list[StoredObject]]:
     """For each schema that has no row, a few of the objects that have it."""
     known = {row[0] for row in snap.db.rows("SELECT id FROM schemas")}
     having: dict[SchemaId, list[ObjectId]] = {}
-    for rows in snap.db.stream("SELECT id, body FROM contents"):
+    for rows in stream_contents(snap):
         for row_id, body in rows:
             if (schema := _decode_content(body).schema) and schema not in known:
                 having.setdefault(schema, []).append(row_id)

@@ -12,6 +12,7 @@ import psycopg
 import tenacity
 
 from clonefs.catalog.connection import (
+    BYTES_PER_BATCH,
     HELD_BY_READER,
     PATIENCE_SECONDS,
     READERS_SECONDS,
@@ -19,6 +20,7 @@ from clonefs.catalog.connection import (
     ConnectionLost,
     Row,
     batched,
+    batched_by_size,
 )
 from clonefs.errors import CatalogUnavailable, InvalidInput
 
@@ -77,6 +79,8 @@ def remember_password(url: str) -> str:
 
 
 class PostgresDatabase:
+    is_in_process = False
+
     def __init__(self, url: str) -> None:
         self._url = _typed_urls.get(url, url)
         self._has_answered = False
@@ -195,9 +199,11 @@ class PostgresConnection:
     def run_many(self, sql: str, params: Sequence[Sequence[object]]) -> None:
         # Not `executemany`: the server never times out a client that is paused inside its pipeline.
         values = re.search(r"(?<=VALUES )\([^()]*\)", sql)
-        for rows in batched(params, _ROWS_PER_INSERT if values else 1):
-            statement = sql.replace(values[0], ",".join([values[0]] * len(rows)), 1) if values else sql
-            self.run(statement, [value for row in rows for value in row])
+        sized = ((row, sum(len(value) for value in row if isinstance(value, bytes))) for row in params)
+        for batch in batched_by_size(sized, BYTES_PER_BATCH):
+            for rows in batched(batch, _ROWS_PER_INSERT if values else 1):
+                statement = sql.replace(values[0], ",".join([values[0]] * len(rows)), 1) if values else sql
+                self.run(statement, [value for row in rows for value in row])
 
     def stream(self, sql: str, params: Sequence[object] = ()) -> Iterator[list[Row]]:
         with self._explaining(), self._db.cursor(f"scan{next(self._cursors)}", binary=True) as cursor:

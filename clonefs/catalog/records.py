@@ -1,12 +1,12 @@
 """Journal records: the changed rows of a transaction, queued in the catalog until they are in the store."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import zstandard
 from msgspec import DecodeError, Struct, msgpack
 
-from clonefs.catalog.connection import Connection, Row, insert, rows_for, run_for
+from clonefs.catalog.connection import Connection, Row, batched_by_size, insert, rows_for, run_for
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.errors import CatalogUnavailable, Damaged
 
@@ -108,8 +108,9 @@ def queue(txn: Transaction, token: int) -> None:
     if not (changed := {table: sorted(ids) for table, ids in txn.journaled.items()}):
         return
     # The checksums of some terabytes would not fit in one value of either database, so those go ahead.
-    sizes = "SELECT id, size FROM objects WHERE state = 'live' AND id IN ({ids})"
-    ahead = list(_by_bytes(rows_for(txn.db, sizes, changed.get("objects", ()))))[:-1]
+    query = "SELECT id, size FROM objects JOIN contents USING (id) WHERE id IN ({ids})"
+    sizes: list[tuple[int, int]] = rows_for(txn.db, query, changed.get("objects", ()))
+    ahead = list(batched_by_size(sizes, _OBJECT_BYTES_PER_PIECE))[:-1]
     if ahead:
         changed["objects"] = sorted(txn.journaled["objects"].difference(*ahead))
     for piece in [*({"objects": ids} for ids in ahead), changed]:
@@ -145,18 +146,7 @@ def _next_piece(snap: Snapshot, table: JournaledTable, after: int) -> list[int]:
         f" WHERE {table.where} AND id > ? ORDER BY id LIMIT ?",
         (after, _NODES_PER_PIECE if table.name == "nodes" else _ROWS_PER_PIECE),
     )
-    return next(_by_bytes(rows), [])
-
-
-def _by_bytes(sizes: Iterable[Row]) -> Iterator[list[int]]:
-    ids, total = [], 0
-    for row_id, size in sizes:
-        ids.append(row_id)
-        if (total := total + size) > _OBJECT_BYTES_PER_PIECE:
-            yield ids
-            ids, total = [], 0
-    if ids:
-        yield ids
+    return next(batched_by_size(rows, _OBJECT_BYTES_PER_PIECE), [])
 
 
 def replay(db: Connection, record: Record) -> None:

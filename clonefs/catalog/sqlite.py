@@ -38,6 +38,8 @@ os.register_at_fork(after_in_child=lambda: _inherited.extend(_connections))
 
 
 class SqliteDatabase:
+    is_in_process = True
+
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise CatalogUnavailable(

@@ -1,15 +1,18 @@
 """What the catalog must allow for in PostgreSQL, and in how its servers are set up."""
 
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psycopg
 import pytest
-from lakes import import_files
+from lakes import contents, import_files
 from local_servers import Postgres
 
 import clonefs
+from clonefs.catalog import objects
 from clonefs.catalog import postgres as dialect
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.transaction import Clock
@@ -126,6 +129,45 @@ def test_a_role_needs_only_create_and_another_role_is_told_that_it_cannot_erase(
         " GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA clonefs TO guest_{database}",
     )
     assert "the role that owns" in dialect.PostgresDatabase(guest).erase_deleted()
+
+
+def test_large_rows_are_neither_sent_nor_fetched_all_at_once(url, tmp_path, monkeypatch):
+    def weighed(method):
+        def call(self, sql, params=()):
+            rows = method(self, sql, params)
+            if "contents" in sql:
+                values = [*params, *(value for row in rows or () for value in row)]
+                sizes.append(sum(len(value) for value in values if isinstance(value, bytes)))
+            return rows
+
+        return call
+
+    files, sizes = {f"f{number}": b"%d" % number for number in range(20)}, []
+    for module in (dialect, objects):
+        monkeypatch.setattr(module, "BYTES_PER_BATCH", 100)
+    lake = clonefs.init(tmp_path / "lake", catalog=url)
+    monkeypatch.setattr(dialect.PostgresConnection, "run", weighed(dialect.PostgresConnection.run))
+    import_files(lake, "db.s.t", files)
+    monkeypatch.setattr(dialect.PostgresConnection, "rows", weighed(dialect.PostgresConnection.rows))
+    with lake.migrate("sqlite").migrate(url) as moved:
+        assert max(sizes) < 200 < sum(sizes) / 10
+        assert contents(moved, "db.s.t") == files
+
+
+def test_a_fork_waits_for_no_other_threads_long_scan(lake):
+    script = f"""import clonefs, os, threading
+lake, scanning, forked = clonefs.open({str(lake.directory)!r}), threading.Event(), threading.Event()
+def scan():
+    with lake.engine.catalog.snapshot() as snap:
+        scanning.set()
+        print(forked.wait(3), bool(snap.volume.id))
+threading.Thread(target=scan).start()
+scanning.wait()
+if not os.fork():
+    raise SystemExit(len(lake.ls()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+forked.set()"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\nTrue True\n"
 
 
 def test_a_password_is_neither_written_nor_shown(tmp_path, url):

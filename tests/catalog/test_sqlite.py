@@ -4,6 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -40,6 +41,24 @@ with lake.engine.catalog.snapshot():
         "forked in the middle"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
+
+
+def test_a_child_forked_while_a_lease_waits_for_another_process_can_use_the_volume(lake):
+    import_files(lake, "db.s.t", {"a": b"apple"})
+    script = f"""import clonefs, os, threading, time
+lake = clonefs.open({str(lake.directory)!r})
+threading.Thread(target=lake.engine.lease.renew).start()
+time.sleep(0.2)
+print(flush=True)
+if not os.fork():
+    raise SystemExit(10 + len(lake.ls()))
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    with lake.engine.catalog.exclusive():
+        parent = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
+        parent.stdout.readline()
+        time.sleep(5.5)
+    parent.communicate()
+    assert parent.returncode == 11
 
 
 def test_a_restored_backup_still_lets_a_writer_pass_a_reader(make_volume, tmp_path, monkeypatch):

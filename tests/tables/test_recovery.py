@@ -132,6 +132,19 @@ def test_a_version_with_more_checksums_than_one_record_holds_is_recovered(lake, 
     assert_holds(lake.directory, FILES | large)
 
 
+def test_what_a_recovery_finds_orphaned_is_split_between_records_too(lake, bucket, monkeypatch):
+    monkeypatch.setattr(records, "_OBJECT_BYTES_PER_PIECE", 150)
+    for number in range(5):
+        put(lake, TABLE, f"f{number}", bytes([number]) * 100)
+    lake.commit(TABLE)
+    max((bucket / "journal").iterdir()).unlink()
+    lose(lake)
+    assert len(clonefs.recover(lake.directory, store=bucket).orphans) == 5
+    written = [records.decode(path.read_bytes(), "") for path in (bucket / "journal").iterdir()]
+    assert max(len(record.rows.get("contents", ())) for record in written) == 2
+    assert_holds(lake.directory, FILES)
+
+
 def test_a_volume_in_use_is_recovered_only_with_take_over(lake, bucket, tmp_path):
     with pytest.raises(Refused, match=r"still being written.*--take-over"):
         clonefs.recover(tmp_path / "new", store=bucket)

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from clonefs.catalog import leases, migrations
+from clonefs.catalog import leases, migrations, objects
 from clonefs.catalog.catalog import Catalog
 from clonefs.catalog.connection import Database, insert
 from clonefs.catalog.transaction import Snapshot, Transaction, VolumeRow
@@ -95,8 +95,10 @@ def _copy_or_thaw(engine: Engine, database: Database, *, thaw: bool) -> None:
 
 def _copy(old: Snapshot, txn: Transaction) -> None:
     for table in migrations.TABLES:
-        for rows in old.db.stream(f"SELECT * FROM {table}") if table != "volume" else ():
+        for rows in () if table in ("volume", "contents") else old.db.stream(f"SELECT * FROM {table}"):
             insert(txn.db, table, rows)
+    for rows in objects.stream_contents(old):
+        insert(txn.db, "contents", rows)
     for column in VolumeRow.__struct_fields__:
         if column not in _PLACE:
             setattr(txn.volume, column, getattr(old.volume, column))
