@@ -27,13 +27,17 @@ def lookup(snap: Snapshot, root: NodeId | None, path: Parts) -> Entry | None:
     return entry
 
 
-def walk(snap: Snapshot, root: NodeId | None, above: Parts = ()) -> Iterator[tuple[Parts, Entry]]:
-    """Everything, depth first in name order, each directory before what it holds."""
-    for entry in btree.scan(snap, root):
+def walk(
+    snap: Snapshot, root: NodeId | None, after: Parts = (), above: Parts = ()
+) -> Iterator[tuple[Parts, Entry]]:
+    """Everything past the path `after`, depth first in name order, each directory before what it holds."""
+    start = after[0] if after else ""
+    for entry in btree.scan(snap, root, start):
         path = (*above, entry.name)
-        yield path, entry
+        if entry.name != start:
+            yield path, entry
         if entry.child is not None:
-            yield from walk(snap, entry.child, path)
+            yield from walk(snap, entry.child, after[1:] if entry.name == start else (), path)
 
 
 def data_files(

@@ -137,6 +137,9 @@ def test_paths_make_their_directories_and_totals_ride_up(catalog):
             ("/".join(path), entry.totals and entry.totals.bytes) for path, entry in tree.walk(txn, root)
         ]
         assert walked == [("k=1", 12), ("k=1/b", None), ("k=1/j=2", 5), ("k=1/j=2/a", None)]
+        paths = [path for path, _ in tree.walk(txn, root)]
+        for done, after in enumerate(paths, 1):
+            assert [path for path, _ in tree.walk(txn, root, after)] == paths[done:]
         with pytest.raises(NotADirectory):
             tree.edit(txn, root, {("k=1", "b", "c"): Entry("", FILE)}, DIRECTORY)
         root = tree.edit(txn, root, {("k=1", "j=2", "a"): None, ("no", "such"): None}, DIRECTORY)
