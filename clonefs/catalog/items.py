@@ -86,6 +86,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     writer: int = 0
     #: Why the newest version is partial.
     unfinished: Unfinished | None = None
+    #: A table's name versions. A schema's or database's name the instant at which its members were tagged.
     tags: dict[str, int] = {}
 
     base: Base | None = None
@@ -105,7 +106,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     made_by: int = 0
     dropped_by: int = 0
     moved: Move | None = None
-    #: Oldest first, and as far back as its retention reaches.
+    #: Oldest first, and as far back as its retention reaches, or a tag.
     stays: tuple[Stay, ...] = ()
 
     @property

@@ -101,7 +101,7 @@ def recover(
 
 def _print_recovery(report: "Recovery") -> None:
     for damage in report.damage:
-        click.echo(printable(damage))
+        click.echo(printable(f"Passed over: {damage}"))
     for loss in report.losses:
         click.echo(printable(f"{loss.name}: {loss.message}"))
         for path in loss.paths:
@@ -132,9 +132,12 @@ def _print_recovery(report: "Recovery") -> None:
 @json_option
 def migrate(catalog: str, as_json: bool) -> None:
     """Move the catalog, and retire the old one."""
-    with open_volume().migrate(catalog) as volume:
+    old = open_volume()
+    with old.migrate(catalog) as volume:
         report = volume.status()
     if as_json:
         print_json(report)
+    elif report.catalog == old.engine.catalog.database.location:
+        click.echo(f"The catalog is already {report.catalog}.")
     else:
         click.echo(f"The catalog is now {report.catalog}. The old one only reads, and may be deleted.")

@@ -440,6 +440,16 @@ def test_an_interrupted_move_is_finished_by_running_it_again(lake, postgres, mon
     assert_holds(lake.directory, FILES)
 
 
+def test_a_move_that_is_interrupted_at_its_last_step_can_be_repeated(lake, bucket, postgres, monkeypatch):
+    url, before = postgres.new_database(), set((bucket / "journal").iterdir())
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(migration, "Journal", lambda *_: (_ for _ in ()).throw(Crash()))
+        lake.migrate(url)
+    assert "is already" in command(lake, "migrate", "--catalog", url).stdout
+    assert set((bucket / "journal").iterdir()) > before
+    assert "`sqlite`" in command(lake, "migrate", "--catalog", "sqllite", status=1).stderr
+
+
 def test_a_move_that_fails_leaves_the_catalog_working(lake, make_volume, postgres, monkeypatch):
     taken = make_volume("second", catalog="postgres").engine.config.catalog
     with pytest.raises(AlreadyExists):

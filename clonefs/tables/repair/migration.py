@@ -21,10 +21,14 @@ _PLACE = ("identity", "superseded", "store", "endpoint")
 
 
 def run(engine: Engine, url: str) -> None:
+    if url != SQLITE and not config.is_postgres(url):
+        raise InvalidInput(f"a catalog is given as postgresql://user@host/database, or as `{SQLITE}`.")
     setting = creation.catalog_setting(None if url == SQLITE else url)
     database = config.database_at(engine.directory, setting)
     if database.location == engine.catalog.database.location:
-        raise InvalidInput(f"the catalog is already {database.location}. Name another with --catalog.")
+        # All that an interrupted move can have left to do.
+        engine.journal.require_current()
+        return
     notice = (
         f"the catalog {engine.catalog.database.location} has moved to {database.location}, and only reads."
         f" Run `clonefs migrate --catalog {setting if config.is_postgres(setting) else SQLITE}` to follow it."

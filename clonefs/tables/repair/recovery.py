@@ -156,8 +156,8 @@ def _settings(
     if not (volume := marked or (salvage and _volume_of_journal(store))):
         raise NotFound(
             f"{store.url} is no volume's store: it has no {config.MARKER} that can be read. Check --store and"
-            f" --endpoint; by default a volume's store is the folder `{LOCAL_STORE}` in its directory. If"
-            " only that key is lost, add --salvage."
+            f" --endpoint; by default a volume's store is the folder `{LOCAL_STORE}` in its directory."
+            + ("" if salvage else " If only that key is lost, add --salvage.")
         )
     if old and old.id != volume:
         raise AlreadyExists(f"there is another volume at {directory}. Name a new directory with --volume.")

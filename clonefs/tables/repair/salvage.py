@@ -17,7 +17,7 @@ from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId, NodeId
 from clonefs.catalog.versions import Version
-from clonefs.tables import history, namespace
+from clonefs.tables import history, namespace, retention
 from clonefs.tables.names import LEVELS
 from clonefs.tables.repair.remains import Remains, holding
 from clonefs.tables.times import LONGEST
@@ -132,7 +132,8 @@ def _mend_table(txn: Transaction, table: Item, remains: Remains, database: str) 
         versions.set_ended(txn, table.id, [version.number], version.time + 1, None)
     tags = {tag: number for tag, number in table.tags.items() if number in whole}
     tags |= {f"salvaged-v{version.number}": version.number for version in cut_off}
-    expected = {*known, *table.tags.values(), *(current if is_live or (table.due or 0) > txn.now else ())}
+    is_retained = table.dropped is None or table.dropped + retention.of(txn, table) > txn.now
+    expected = {*known, *table.tags.values(), *(current if is_retained else ())}
     expected |= {version.number + 1 for version in cut_off if version.number < table.version}
     lost = sorted(expected - whole.keys())
     if tags != table.tags:
