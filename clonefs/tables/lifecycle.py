@@ -64,16 +64,61 @@ def _stays_until_now(txn: Transaction, item: Item) -> tuple[Stay, ...]:
         ended.append(Stay(txn.now, item.parent, ""))
     # A table may keep its history for longer than its schema does.
     kept = max(retention.of(txn, found) for _, found in namespace.subtree(txn, item, dropped=True))
-    return (*(stay for stay in item.stays if stay.until > txn.now - kept), *ended)
+    tagged = {_stay_at(item, above.tags[tag]) for tag in item.tags if (above := _tagged_with(txn, item, tag))}
+    return (*(stay for stay in item.stays if stay.until > txn.now - kept or stay in tagged), *ended)
+
+
+def _stay_at(item: Item, instant: int) -> Stay | None:
+    return next((stay for stay in item.stays if instant < stay.until), None)
 
 
 def place_at(item: Item, instant: int) -> tuple[ItemId, str] | None:
     """The parent and the name that an item had, unless it was dropped or not made yet."""
     if instant < item.created:
         return None
-    if stay := next((stay for stay in item.stays if instant < stay.until), None):
+    if stay := _stay_at(item, instant):
         return (stay.parent, stay.name) if stay.name else None
     return (item.parent, item.name) if item.dropped is None or instant < item.dropped else None
+
+
+def _tagged_with(snap: Snapshot, item: Item, tag: str) -> Item | None:
+    """The schema or database that held the item when both got this tag."""
+    for parent in {item.parent, *(stay.parent for stay in item.stays)}:
+        if (above := items.get(snap, parent)) and tag in above.tags:
+            place = place_at(item, above.tags[tag])
+            if place and place[0] == parent:
+                return above
+    return None
+
+
+def is_still_needed(snap: Snapshot, item: Item) -> bool:
+    """Whether a dropped item must outlast its retention. Only its tagged versions do."""
+    return _is_part_of_tag(snap, item) or _awaits_publish(snap, item)
+
+
+def _awaits_publish(snap: Snapshot, item: Item) -> bool:
+    """Its row alone tells `publish` that a cloned schema or database has lost it."""
+    if item.base is None or item.base.spent_by:
+        return False
+    if not item.stays and not f".{item.base.name}".endswith(f".{item.name}"):
+        # Made under another name, as a backup is.
+        return False
+    base = items.get(snap, item.base.item)
+    above = next(link for link in namespace.lineage(snap, item) if link.dropped is None)
+    if base is None or base.dropped is not None or above.base is None:
+        return False
+    return any(link.depth and link.id == above.base.item for link in namespace.lineage(snap, base))
+
+
+def _is_part_of_tag(snap: Snapshot, item: Item) -> bool:
+    """Of one that a schema or database has, for as long as that is live or can be brought back."""
+    for tag in item.tags:
+        link = item
+        while above := _tagged_with(snap, link, tag):
+            if above.dropped is None or retention.can_return(snap, above):
+                return True
+            link = above
+    return False
 
 
 def predecessor(snap: Snapshot, parent: Item, name: str) -> Item | None:
