@@ -34,7 +34,15 @@ def ls(name: str | None, dropped: bool, tree: bool, as_of: str | None, as_json: 
         return
     lines = _family_tree(tables) if tree else ((table.name, table) for table in tables)
     print_table(
-        ["NAME", "KIND", "BASE", "FILES", "SIZE", "ROWS", "DROPPED" if dropped else ""],
+        [
+            "NAME",
+            "KIND",
+            "BASE",
+            "FILES",
+            "SIZE",
+            "ROWS",
+            "DROPPED" if dropped or any(t.dropped for t in tables) else "",
+        ],
         (
             (
                 label,
@@ -96,7 +104,7 @@ def describe(name: str, as_of: str | None, as_json: bool) -> None:
             ("protected", "yes" if found.protected else None),
             ("expires", moment(found.expires)),
             ("comment", found.comment),
-            *(("tag", f"{tag} = v{version}") for tag, version in found.tags.items()),
+            *(("tag", f"{tag} = v{version}" if version else tag) for tag, version in found.tags.items()),
             *(("property", f"{key} = {value}") for key, value in found.properties.items()),
             *(
                 (

@@ -4,6 +4,7 @@ import click
 
 from clonefs.cli.options import as_of_option, command, fixed_name, json_option, open_volume
 from clonefs.cli.output import counted, print_json, print_result, print_table
+from clonefs.tables.reports import Restored
 
 
 @command("commit", "prod.silver.orders -m 'March is complete'")
@@ -21,7 +22,7 @@ def commit(table: str, message: str, as_json: bool) -> None:
 @as_of_option
 @click.option(
     "--before",
-    type=click.IntRange(1, 1 << 62),
+    type=int,
     metavar="TRANSACTION",
     help="Undo one run, publish, restore, rename or drop. `clonefs log` shows the number.",
 )
@@ -39,14 +40,18 @@ def restore(
         return
     print_table(
         ["TABLE", "ACTION", "TO", "ADDED", "REMOVED", "CHANGED"],
-        (
-            (t.table, t.action, t.source and f"v{t.source}", t.files_added, t.files_removed, t.files_changed)
-            for t in report.tables
-        ),
+        map(_row, report.tables),
         numeric=("ADDED", "REMOVED", "CHANGED"),
     )
     undo = f"`clonefs restore --before {report.transaction}` undoes this."
     click.echo("Nothing was changed." if dry_run else undo)
+
+
+def _row(one: Restored) -> tuple[object, ...]:
+    action = f"rename from {one.renamed_from}" if one.renamed_from else one.action
+    counts = (one.files_added, one.files_removed, one.files_changed)
+    version = f"v{one.source}" if one.source else None
+    return (one.table, action, version, *(count if one.action == "restore" else None for count in counts))
 
 
 @command("tag", "prod.silver.orders@v3 q1-close", "prod.silver.orders q1-close --delete")

@@ -1,6 +1,7 @@
 """Reports on tables: `ls`, `describe`, `files`, `log` and `diff`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -9,10 +10,10 @@ from clonefs.catalog.entry import Parts, is_data_file
 from clonefs.catalog.items import Item
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.tree import Difference
-from clonefs.catalog.values import NodeId
+from clonefs.catalog.values import ItemId, NodeId
 from clonefs.catalog.versions import Version
-from clonefs.errors import NotFound
-from clonefs.tables import addressing, history, namespace, permissions, reading, retention, selection
+from clonefs.errors import InvalidInput, NotFound
+from clonefs.tables import history, namespace, permissions, reading, retention, selection
 from clonefs.tables.engine import Engine
 from clonefs.tables.names import Name
 from clonefs.tables.reading import State
@@ -38,8 +39,20 @@ def kind_of(item: Item) -> ItemKind:
     return "clone" if item.base else "table"
 
 
-def _origin(item: Item) -> Origin | None:
-    return Origin(item.base.name, item.base.version, to_datetime(item.base.time)) if item.base else None
+def _origins(snap: Snapshot) -> Callable[[Item], Origin | None]:
+    """A base goes by its name of today, as the one that it was cloned under may be another table's now."""
+
+    @cache
+    def parts_of(item_id: ItemId) -> Parts:
+        item = items.get(snap, item_id)
+        return (*parts_of(item.parent), item.name) if item and item.depth else ()
+
+    def origin(item: Item) -> Origin | None:
+        if (link := item.base) is None:
+            return None
+        return Origin(".".join(parts_of(link.item)) or link.name, link.version, to_datetime(link.time))
+
+    return origin
 
 
 def _tables(snap: Snapshot, name: Name) -> list[tuple[str, Item]]:
@@ -66,13 +79,16 @@ def _dropped_tables(snap: Snapshot, parts: Parts) -> list[tuple[str, Item]]:
 
 def list_tables(snap: Snapshot, name: Name, *, dropped: bool) -> list[Listing]:
     """The tables under a name, or the dropped ones that can still be brought back."""
-    tables = _dropped_tables(snap, addressing.present(name)) if dropped else _tables(snap, name)
+    if dropped and name.when is not None:
+        raise InvalidInput("--dropped lists what can be brought back now. Leave out the @… or --as-of.")
+    tables = _dropped_tables(snap, name.parts) if dropped else _tables(snap, name)
     names = {item.id: shown for shown, item in tables}
+    origin = _origins(snap)
     return [
         Listing(
             shown,
             kind_of(item),
-            _origin(item),
+            origin(item),
             item.totals.files,
             item.totals.bytes,
             item.totals.rows,
@@ -121,7 +137,7 @@ def describe(snap: Snapshot, name: Name) -> Description:
         foreign_bytes=sum(totals.foreign_bytes for totals in parts),
         rows=None if None in rows else sum(filter(None, rows)),
         format=state.totals.table_format or "Parquet",
-        base=_origin(item),
+        base=_origins(snap)(item),
         columns=_columns(snap, state),
         partition_columns=list(partition_columns(state.totals, metadata)),
         constraints=list(metadata.constraints),
@@ -132,7 +148,7 @@ def describe(snap: Snapshot, name: Name) -> Description:
         protected=namespace.protector(snap, item) is not None,
         created=to_datetime(item.created),
         expires=None if item.expires is None else to_datetime(item.expires),
-        tags=item.tags,
+        tags=item.tags if item.is_table else dict.fromkeys(item.tags, 0),
     )
 
 

@@ -119,6 +119,7 @@ class Restored(Struct, frozen=True):
     files_added: int = 0
     files_removed: int = 0
     files_changed: int = 0
+    renamed_from: str | None = None
 
 
 class Restoration(Struct, frozen=True):

@@ -29,12 +29,14 @@ def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
     """A schema or database stands for the tables that it had then, and they get their names back too."""
     for name in names:
         if name.when is None:
-            raise InvalidInput(f"say which version of {name} to restore: {name}@v3, a tag, or --as-of.")
+            ways = f"{name}@v3, a tag" if len(name.parts) == items.TABLE_DEPTH else f"{name}@TAG"
+            raise InvalidInput(f"say which version of {name} to restore: {ways}, or --as-of.")
     tops = [selection.select(txn, name) for name in names]
     wanted = [table for top in tops for table in top.tables()]
     if len({table.item.id for table in wanted}) < len(wanted):
         raise InvalidInput("a table is named twice. Give one version for each.")
     restored: list[Restored] = []
+    was = _full_names(items.everything(txn)) if any(top.children for top in tops) else {}
     level = [(top, top.item.id) for top in tops]
     while level:
         for source, holder in level:
@@ -42,12 +44,19 @@ def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
             if version and (source in tops or not _is_same_snapshot(source.item, version, holder)):
                 restored.append(_restore(txn, _taking(txn, holder, source), version))
         members = [(child, holder) for source, holder in level for child in source.children if child.tables()]
-        level = _give_names_back(txn, members, restored)
+        level = _give_names_back(txn, members, was, restored)
     return sorted(restored, key=lambda one: one.table)
 
 
+def _full_names(everything: list[Item]) -> dict[ItemId, str]:
+    names: dict[ItemId, str] = {}
+    for item in sorted(everything, key=lambda item: item.depth):
+        names[item.id] = f"{names[item.parent]}.{item.name}" if item.depth > 1 else item.name
+    return names
+
+
 def _give_names_back(
-    txn: Transaction, members: list[tuple[Source, ItemId]], restored: list[Restored]
+    txn: Transaction, members: list[tuple[Source, ItemId]], was: dict[ItemId, str], restored: list[Restored]
 ) -> list[tuple[Source, ItemId]]:
     """Return each to its name in this parent, unless something else keeps that. Says who has each name."""
     holders = {source.item.id: items.child(txn, parent, source.item.name) for source, parent in members}
@@ -69,9 +78,13 @@ def _give_names_back(
         if item.dropped is None:
             moved.append(lifecycle.move(txn, item, parent, source.item.name))
         else:
-            lifecycle.bring_back_alone(txn, item, parent, source.item.name)
+            back = lifecycle.bring_back_alone(txn, item, parent, source.item.name)
+            if back.is_table:
+                restored.append(Restored(namespace.full_name(txn, back), "undrop", item.whole_version))
         named.append((source, item.id))
-    restored += (Restored(namespace.full_name(txn, item), "rename", None) for item in moved)
+    restored += (
+        Restored(namespace.full_name(txn, item), "rename", None, renamed_from=was[item.id]) for item in moved
+    )
     return named
 
 
@@ -120,15 +133,17 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
         and (not within or any(namespace.parts_of(txn, item)[: len(top)] == top for top in within))
     ]
     affected.sort(key=lambda item: item.depth)
-    restored = _undo_names(txn, seq, affected)
+    restored = _undo_names(txn, seq, affected, _full_names(everything))
     for item in affected:
         if item.id in made and item.made_by != seq:
             table = namespace.by_id(txn, item.id)
             restored.append(_restore(txn, table, history.resolve(txn, table, Number(made[item.id] - 1))))
     if not restored:
+        where = f" in {', '.join('.'.join(top) for top in within)}" if within else ""
         raise NotFound(
-            f"transaction {seq} committed no change to such a table that is still kept. See `clonefs log`."
-            " To undo plain writes to a mount, restore a version or an instant."
+            f"transaction {seq} has nothing to undo{where}: it changed no table that is still kept, or"
+            " later renames and drops have overtaken it. See `clonefs log`. To undo those, or plain writes to"
+            " a mount, restore an instant with --as-of."
         )
     bases = {item.id: item for item in affected}
     for clone in everything:
@@ -142,7 +157,7 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
     return restored
 
 
-def _undo_names(txn: Transaction, seq: int, affected: list[Item]) -> list[Restored]:
+def _undo_names(txn: Transaction, seq: int, affected: list[Item], was: dict[ItemId, str]) -> list[Restored]:
     """Parents come first in `affected`. Names are checked at the end, as one may be given up only later."""
     new = [item for item in affected if item.made_by == seq and item.dropped is None]
     gone = [item for item in affected if item.dropped is not None and item.dropped_by == seq != item.made_by]
@@ -163,7 +178,7 @@ def _undo_names(txn: Transaction, seq: int, affected: list[Item]) -> list[Restor
         if namespace.has_namesake(txn, back):
             raise Conflict(f"the name {name} is taken again. Rename that one first.")
         if item.dropped is None:
-            restored.append(Restored(name, "rename", None))
+            restored.append(Restored(name, "rename", None, renamed_from=was[item.id]))
         elif item.is_table:
             restored.append(Restored(name, "undrop", item.whole_version))
     return restored

@@ -1,6 +1,7 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
 from collections import defaultdict
+from functools import cache, partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, NotFound
 from clonefs.tables import history, lifecycle, namespace, retention
 from clonefs.tables.names import LEVELS, Instant, Name, Number, Tag, When
+from clonefs.tables.times import format_instant
 
 
 class Source(Struct, frozen=True):
@@ -28,6 +30,10 @@ class Source(Struct, frozen=True):
     gates: tuple[Attributes, ...] = ()
     #: It lies in another volume, where its ids mean something else.
     elsewhere: bool = False
+
+    def everything(self) -> list["Source"]:
+        """Itself and all below it, parents first."""
+        return [self, *(one for child in self.children for one in child.everything())]
 
     def tables(self) -> list["Source"]:
         return [self] if self.version else [table for child in self.children for table in child.tables()]
@@ -66,8 +72,20 @@ def look(snap: Snapshot, name: Name) -> Source:
         )
     source = _Selection(snap, name.when).of(".".join(name.parts), item)
     if name.parts and name.when is not None and not source.tables():
-        raise NotFound(f"no table of {name} has such a version. See `clonefs log {source.name}`.")
+        match name.when:
+            case Instant(time):
+                lack = f"had no table as of {format_instant(time)}"
+            case Tag(tag):
+                lack = f"has no table with the tag {tag}"
+            case _:
+                lack = "has no table with a whole version"
+        raise NotFound(f"{source.name} {lack}. See `clonefs log {source.name}`.")
     return replace(source, gates=_gates(snap, item))
+
+
+def with_tag(snap: Snapshot, container: Item, tag: str) -> Source:
+    """What a schema's or database's tag stands for, which may be nothing."""
+    return _Selection(snap, Tag(tag)).of(namespace.full_name(snap, container), container)
 
 
 def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
@@ -75,11 +93,11 @@ def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
 
 
 class _Selection:
-    """At an instant, a schema or database holds what it held then, under the names of that time."""
+    """At an instant or a tag of its own, a container holds what it held then, under the names of then."""
 
     def __init__(self, snap: Snapshot, when: When) -> None:
         self._snap, self._when = snap, when
-        self._held_then: dict[ItemId, dict[str, Item]] | None = None
+        self._held_then = cache(partial(_held_at, snap))
 
     def of(self, name: str, item: Item) -> Source:
         if item.is_table:
@@ -95,12 +113,13 @@ class _Selection:
     def _members(self, container: Item) -> dict[str, Item]:
         snap, when = self._snap, self._when
         if isinstance(when, Instant):
-            if self._held_then is None:
-                self._held_then = _held_at(snap, when.time)
-            held = self._held_then.get(container.id, {})
+            held = self._held_then(when.time).get(container.id, {})
             return {
                 key: one for key, one in held.items() if not one.is_table or _had_version(snap, one, when)
             }
+        if isinstance(when, Tag) and when.tag in container.tags:
+            held = self._held_then(container.tags[when.tag]).get(container.id, {})
+            return {key: one for key, one in held.items() if when.tag in one.tags}
         return {
             child.name: child
             for child in items.children(snap, container.id)

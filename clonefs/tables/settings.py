@@ -11,7 +11,8 @@ from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Transaction
 from clonefs.errors import AlreadyExists, InvalidInput, NotFound, TooLarge
 from clonefs.tables import history, names, namespace, permissions, retention, selection, times
-from clonefs.tables.names import Name, When
+from clonefs.tables.names import Instant, Name, Tag, When
+from clonefs.tables.selection import Source
 
 #: `None` or an empty text takes a setting away.
 Value = str | int | bool | timedelta | datetime | None
@@ -110,28 +111,64 @@ def _check_property(key: str) -> None:
 
 
 def add_tag(txn: Transaction, top: Item, when: When, tag: str) -> int:
-    """Tag a table's version, or that of each table in a schema or database that has one. Says how many."""
+    """Tag a table's version, or a schema or database with all that it holds. Says how many tables."""
     names.check_tag(tag)
     selected = selection.select(txn, Name(namespace.parts_of(txn, top), when))
-    tables = [source for source in selected.tables() if source.item.dropped is None]
-    for source in tables:
-        table, version = namespace.by_id(txn, source.item.id), source.version
-        assert version is not None
-        if table.tags.get(tag, version.number) != version.number:
+    _require_same_meaning(txn, selected, tag)
+    for source in selected.everything():
+        item = _row_of(txn, source)
+        if source.version:
+            value = source.version.number
+        elif isinstance(when, Instant):
+            value = when.time
+        else:
+            value = item.tags.get(when.tag, txn.now) if isinstance(when, Tag) else txn.now
+        if item.is_table and item.tags.get(tag, value) != value:
             raise AlreadyExists(
-                f"{source.name} already has the tag {tag}, on v{table.tags[tag]}. Remove that first, with"
+                f"{source.name} already has the tag {tag}, on v{item.tags[tag]}. Remove that first, with"
                 " --delete."
             )
-        retention.reschedule(txn, items.update(txn, table, tags=table.tags | {tag: version.number}))
-    return len(tables)
+        _set_tags(txn, item, item.tags | {tag: value})
+    return len(selected.tables())
+
+
+def _require_same_meaning(txn: Transaction, source: Source, tag: str) -> None:
+    """A schema or database that has the tag may gain tables under it, but not lose or rename one."""
+    if source.version or tag not in source.item.tags:
+        for child in source.children:
+            _require_same_meaning(txn, child, tag)
+        return
+    old, new = (
+        {(table.name.removeprefix(top.name), table.item.id) for table in top.tables()}
+        for top in (selection.with_tag(txn, _row_of(txn, source), tag), source)
+    )
+    if not old <= new:
+        raise AlreadyExists(
+            f"{source.name} already has the tag {tag}, on other tables. Remove that first, with --delete."
+        )
 
 
 def delete_tag(txn: Transaction, top: Item, tag: str) -> int:
-    tagged = [table for _, table in namespace.tables_in(txn, top) if tag in table.tags]
+    below = [item for _, item in namespace.subtree(txn, top)]
+    if not top.is_table:
+        below += (_row_of(txn, source) for source in selection.with_tag(txn, top, tag).everything())
+    tagged = {item.id: item for item in below if tag in item.tags}
     if not tagged:
         name = namespace.full_name(txn, top)
         raise NotFound(f"{name} has no tag {tag}. See `clonefs log {name}`.")
-    for table in tagged:
-        tags = {name: number for name, number in table.tags.items() if name != tag}
-        retention.reschedule(txn, items.update(txn, table, tags=tags))
-    return len(tagged)
+    for item in tagged.values():
+        _set_tags(txn, item, {name: value for name, value in item.tags.items() if name != tag})
+    return sum(item.is_table for item in tagged.values())
+
+
+def _row_of(txn: Transaction, source: Source) -> Item:
+    """A source's own item bears its name of the past."""
+    item = items.get(txn, source.item.id)
+    assert item is not None
+    return item
+
+
+def _set_tags(txn: Transaction, item: Item, tags: dict[str, int]) -> None:
+    item = items.save(txn, item, retention.scheduled(txn, replace(item, tags=tags)))
+    if item.is_table:
+        retention.reschedule(txn, item)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 from instants import now
-from lakes import contents, import_files, put
+from lakes import command, contents, import_files, put
 
 from clonefs.catalog import items
 from clonefs.errors import AlreadyExists, NotFound
@@ -17,8 +17,8 @@ def everything(lake, top):
     return {table.name.removeprefix(f"{top}."): contents(lake, table.name) for table in lake.ls(top)}
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, seed):
+def shuffled(lake, seed):
+    """Change names at random. Returns instants, each with what `prod` held."""
     choose = random.Random(seed).choice
     schemas = ["prod.s", "prod.t", "other.s"]
     tables = [f"{schema}.{name}" for schema in schemas for name in "ab"]
@@ -39,7 +39,12 @@ def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, see
         with suppress(NotFound, AlreadyExists):
             choose(changes)()
             states.append((now(lake), everything(lake, "prod")))
-    states = [(instant, state) for instant, state in states if state]
+    return [(instant, state) for instant, state in states if state]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, seed):
+    states = shuffled(lake, seed)
     for number, (instant, state) in enumerate(states):
         lake.clone("prod", f"copy{number}", as_of=instant)
         assert everything(lake, f"copy{number}") == state
@@ -52,6 +57,56 @@ def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, see
         assert state.items() <= everything(lake, "prod").items()
         lake.restore(before=restoring.transaction)
         assert (everything(lake, "prod"), everything(lake, "other")) == last
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tagged_database_stays_as_it_was_past_retention(lake, seed):
+    states = shuffled(lake, seed)[::3]
+    for number, (instant, state) in enumerate(states):
+        assert lake.tag("prod", f"t{number}", as_of=instant) == len(state)
+    lake.clock.advance(days=30)
+    for table in lake.ls():
+        lake.rename(table.name, f"{table.name}_later")
+    lake.drop("other", recursive=True)
+    lake.clock.advance(days=30)
+    assert lake.gc(dry_run=True).bytes_freed == lake.gc().bytes_freed
+    for number, (_, state) in enumerate(states):
+        lake.clone(f"prod@t{number}", f"copy{number}")
+        assert everything(lake, f"copy{number}") == state
+    for number, (_, state) in enumerate(states):
+        lake.restore(f"prod@t{number}")
+        assert state.items() <= everything(lake, "prod").items()
+
+
+@pytest.mark.parametrize("end", ["untag", "drop", "purge"])
+def test_an_archived_month_keeps_a_table_that_later_months_lack_until_it_goes(lake, end):
+    import_files(lake, "prod.s.stays", {"f": b"1"})
+    import_files(lake, "prod.old.goes", {"f": b"four"})
+    january = everything(lake, "prod")
+    for month in ("january", "february"):
+        lake.clone("prod", "archive", replace=True, read_only=True, deep=True)
+        lake.tag("archive", month)
+        with suppress(NotFound):
+            lake.drop("prod.old", recursive=True)
+        lake.clock.advance(days=31)
+        lake.gc()
+    lake.clone("archive@january", "back", expires="1h")
+    assert everything(lake, "back") == january
+    lake.clock.advance(days=1)
+    lake.gc()
+    lake.clock.advance(days=8)
+    assert lake.gc().bytes_freed == 0
+    with pytest.raises(AlreadyExists, match="on other tables"):
+        lake.tag("archive", "january")
+    if end == "untag":
+        assert lake.tag("archive", "january", delete=True) == 2
+    elif end == "purge":
+        lake.purge("archive", history=True)
+    else:
+        lake.drop("archive", recursive=True)
+        lake.clock.advance(days=8)
+    lake.gc()
+    assert lake.du().stored_bytes == (1 if end == "drop" else 2)
 
 
 def test_a_head_that_no_version_holds_is_listed_where_it_was(lake):
@@ -87,9 +142,36 @@ def test_a_restore_swaps_tables_back_with_their_history(lake):
     instant = now(lake)
     lake.swap("prod.s.a", "prod.s.b")
     put(lake, "prod.s.a", "f", b"bad")
-    actions = [(one.table, one.action) for one in lake.restore("prod.s", as_of=instant).tables]
+    restored = lake.restore("prod.s", as_of=instant).tables
+    assert [one.renamed_from for one in restored] == ["prod.s.b", None, "prod.s.a", None]
+    actions = [(one.table, one.action) for one in restored]
     assert actions == [(f"prod.s.{name}", action) for name in "ab" for action in ("rename", "restore")]
     assert [contents(lake, f"prod.s.b{at}")["f"] for at in ("", "@v1", "@v2")] == [b"b", b"b", b"bad"]
+
+
+def test_a_restored_table_that_had_been_dropped_is_reported_and_found_at_later_instants(any_lake):
+    lake = any_lake
+    import_files(lake, "prod.s.t", {"f": b"good"})
+    instant = now(lake)
+    import_files(lake, "prod.s.t", {"f": b"bad"}, replace=True)
+    lake.drop("prod.s.t")
+    assert [one.action for one in lake.restore("prod", as_of=instant).tables] == ["undrop", "restore"]
+    lake.clone("prod", "dev", as_of=now(lake))
+    assert everything(lake, "dev") == {"s.t": {"f": b"good"}}
+
+
+def test_a_listing_of_the_past_heads_its_columns_and_names_bases_as_they_are_called_now(lake):
+    for name in "ab":
+        import_files(lake, f"prod.s.{name}", {"f": name.encode()})
+    lake.clone("prod.s.a", "dev.s.a")
+    instant = now(lake).isoformat()
+    lake.swap("prod.s.a", "prod.s.b")
+    assert contents(lake, lake.describe("dev.s.a").base.name) == {"f": b"a"}
+    lake.drop("dev.s.a")
+    header, row = command(lake, "ls", "dev", "--as-of", instant).stdout.splitlines()
+    assert (header.split()[-1], row.split()[2]) == ("DROPPED", "prod.s.b@v1")
+    assert "--dropped lists" in command(lake, "ls", "--dropped", "--as-of", instant, status=1).stderr
+    assert "dev had no table as of" in command(lake, "ls", "dev", "--as-of", "1h ago", status=1).stderr
 
 
 def test_a_table_that_has_moved_behind_a_closed_door_is_not_cloned_or_restored_open(lake):
