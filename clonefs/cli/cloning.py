@@ -111,9 +111,8 @@ def publish(name: str, merge: bool, message: str, as_json: bool) -> None:
 
 
 def summary(landed: Landed) -> str:
-    tables = [
-        f"{name}@v{version}" if version else f"the drop of {name}"
-        for name, version in landed.versions.items()
-    ]
+    # Drops come last, or what follows one would read as dropped too.
+    tables = [f"{name}@v{version}" for name, version in landed.versions.items() if version is not None]
+    tables += [f"the drop of {name}" for name, version in landed.versions.items() if version is None]
     more = f" and {len(tables) - 10} more" if len(tables) > 10 else ""
     return f"{', '.join(tables[:10])}{more} in transaction {landed.transaction}"

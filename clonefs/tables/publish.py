@@ -91,6 +91,20 @@ def _name_then(link: Base) -> str:
     return link.name.split(".", 2)[-1]
 
 
+def _has_its_first_name(clone: Item) -> bool:
+    return clone.base is not None and clone.name == _name_then(clone.base)
+
+
+def _came_with(child: Item, parent: Item, base: Item) -> bool:
+    """Whether a child of the clone of `base` is the clone of what was a child of `base`."""
+    link, above = child.base, parent.base
+    if link is None or above is None or above.item != base.id or link.spent_by or link.item == ROOT:
+        return False
+    if any(stay.parent != parent.id for stay in child.stays):
+        return False
+    return link.time == above.time or link.name == f"{above.name}.{child.name}"
+
+
 def _was_renamed(item: Item) -> bool:
     places = {(stay.parent, stay.name) for stay in item.stays if stay.name}
     return bool(item.moved or places - {(item.parent, item.name)})
@@ -122,12 +136,32 @@ class _Publication:
         self._publish_drops(clone, base.id, {found.id for found in linked.values()})
         self._rename([(child, linked[child.id]) for child in live if child.id in linked], base)
         for child in (namespace.by_id(txn, child.id) for child in live):
-            if (counterpart := linked.get(child.id)) is None:
-                self._add(child, base)
-            elif counterpart.dropped is None:
+            counterpart = linked.get(child.id)
+            if counterpart and counterpart.dropped is None:
                 self.publish(child, namespace.by_id(txn, counterpart.id))
-            elif not child.is_table or (child.base and self._finished(child).version != child.base.fork):
-                _base_of(txn, child)
+            elif _has_its_first_name(child) and (counterpart or _came_with(child, clone, base)):
+                self._require_unchanged(child)
+            else:
+                self._add(child, base)
+
+    def _require_unchanged(self, clone: Item) -> None:
+        """Its base has been dropped or moved away since, and must not be put back unasked."""
+        txn, link = self._txn, clone.base
+        assert link is not None
+        if all(
+            table.base and _has_its_first_name(table) and self._finished(table).version == table.base.fork
+            for _, table in namespace.tables_in(txn, clone)
+        ):
+            return
+        name, base = namespace.full_name(txn, clone), items.get(txn, link.item)
+        if base and base.dropped is None:
+            fate, step = f"moved to {namespace.full_name(txn, base)}", f"Run `clonefs publish {name}` first"
+        else:
+            fate, step = "been dropped", "Undrop that"
+        raise Conflict(
+            f"{name} has changed, and its base {link.name} has {fate}, so nothing was published."
+            f" {step}, or rename the clone to publish it as new."
+        )
 
     def _publish_drops(self, clone: Item, base: ItemId | None, still_cloned: Collection[ItemId] = ()) -> None:
         dropped = [child for child in items.children_ever(self._txn, clone.id) if child.dropped is not None]
@@ -150,11 +184,13 @@ class _Publication:
                     f"{namespace.full_name(txn, item)} exists, and what would take its name is not its clone,"
                     " so nothing was published. Rename or drop one of them."
                 )
+            for parts, table in namespace.tables_in(txn, namespace.by_id(txn, item.id)):
+                self.versions[".".join(parts)] = table.version
 
     def _counterpart(self, child: Item, base: ItemId | None) -> Item | None:
         """A clone that was made under another name, as a backup is, stands for nothing in the base."""
         link = child.base
-        if link is None or link.spent_by or not (_was_renamed(child) or child.name == _name_then(link)):
+        if link is None or link.spent_by or not (_was_renamed(child) or _has_its_first_name(child)):
             return None
         found = items.get(self._txn, link.item)
         return found if found and (found.parent == base or self._has_left(child, found.parent)) else None
@@ -184,8 +220,6 @@ class _Publication:
             self._named.append(base := lifecycle.move(txn, base, parent, clone.name))
             name = namespace.full_name(txn, base)
             items.update(txn, clone, base=replace(clone.base, name=name))
-            if base.is_table:
-                self.versions[name] = base.version
 
     def _finished(self, clone: Item) -> Item:
         clone = history.capture(self._txn, clone)
@@ -314,6 +348,5 @@ class _Publication:
         clone = items.update(txn, clone, base=link)
         if clone.is_table:
             self._checks.admit(name, clone.metadata, None, clone.head)
-            self.versions[name] = added.version
         else:
             self.publish(clone, added)

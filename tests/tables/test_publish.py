@@ -160,6 +160,53 @@ def test_a_clone_that_expires_does_not_take_its_base_along_and_is_still_a_clone_
     assert lake.publish("dev.s").versions == {"prod.s.a": 2}
 
 
+LOSSES = {
+    "moved": lambda lake: lake.rename("prod.s.a", "prod.attic.a"),
+    "dropped": lambda lake: lake.drop("prod.s.a"),
+    "collected": lambda lake: (lake.drop("prod.s.a"), lake.clock.advance(days=8), lake.gc()),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_table_that_the_base_has_lost_is_put_back_only_under_a_new_name(lake, loss):
+    LOSSES[loss](lake)
+    put(lake, "dev.s.b", "new", b"x")
+    assert lake.publish("dev.s").versions == {"prod.s.b": 2}
+    put(lake, "dev.s.a", "new", b"x")
+    with pytest.raises(Conflict, match="rename the clone"):
+        lake.publish("dev.s", merge=True)
+    assert set(state(lake, "prod.s")) == {"b", "c"}
+    lake.rename("dev.s.a", "dev.s.again")
+    lake.publish("dev.s")
+    assert state(lake, "prod.s") == state(lake, "dev.s")
+
+
+def test_a_schema_that_the_base_has_dropped_does_not_hold_up_the_others(lake):
+    import_files(lake, "prod.old.t", {"f": b"f"})
+    lake.clone("prod", "wap")
+    lake.drop("prod.old", recursive=True)
+    put(lake, "wap.s.a", "new", b"x")
+    assert lake.publish("wap").versions == {"prod.s.a": 2}
+
+
+def test_a_drop_is_published_though_its_retention_has_passed(lake):
+    lake.drop("dev.s.a")
+    lake.clock.advance(days=8)
+    lake.gc()
+    assert lake.publish("dev.s").versions == {"prod.s.a": None}
+    lake.clock.advance(days=8)
+    lake.gc()
+    assert [table.name for table in lake.du("dev").tables] == ["dev.s.b", "dev.s.c"]
+
+
+def test_the_command_names_the_tables_of_a_renamed_schema_and_then_the_drops(lake):
+    lake.clone("prod", "wap")
+    lake.rename("wap.s", "wap.t")
+    lake.drop("wap.t.a")
+    said = command(lake, "publish", "wap").stdout
+    assert said.startswith("Published prod.t.b@v1, prod.t.c@v1, the drop of prod.t.a in")
+
+
 def test_a_clone_that_was_replaced_has_nothing_to_publish(lake):
     lake.drop("prod.s.a")
     lake.clone("prod.s", "dev.s", replace=True)
