@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Self
 
@@ -122,9 +123,15 @@ class OpenTable:
         self.close()
 
     def walk(self) -> Iterator[TableFile]:
-        """Every file, directory and link."""
-        with self.engine.catalog.snapshot() as snap:
-            yield from with_objects(snap, tree.walk(snap, self.state.root))
+        """Every file, directory and link. The tree is sealed, so no snapshot is held between batches."""
+
+        def batch_after(path: Parts, snap: Snapshot) -> list[TableFile]:
+            return list(with_objects(snap, islice(tree.walk(snap, self.state.root, path), 500)))
+
+        last: Parts = ()
+        while batch := self.engine.read(partial(batch_after, last)):
+            yield from batch
+            last = batch[-1].path
 
     def data_files(self) -> list[TableFile]:
         return self.engine.read(lambda snap: list(with_objects(snap, tree.data_files(snap, self.state.root))))

@@ -1,4 +1,6 @@
 import os
+import threading
+from contextlib import contextmanager
 
 import pytest
 from lakes import command, command_json, contents, files_under, import_files, put, write_files
@@ -26,6 +28,23 @@ def test_a_version_comes_out_as_it_went_in(make_volume, orders_directory, tmp_pa
     assert (files_under(out), (out / "empty").is_dir()) == (files_under(orders_directory), True)
     went, came = (orders_directory / "large").stat(), (out / "large").stat()
     assert (came.st_mode, came.st_mtime_ns) == (went.st_mode, went.st_mtime_ns)
+
+
+def test_a_table_of_many_batches_comes_out_whole_with_no_snapshot_held_meanwhile(lake, tmp_path, monkeypatch):
+    files = {f"d{number % 3}/e{number % 7}/{number}": b"" for number in range(1100)}
+    import_files(lake, ORDERS, files)
+    snapshot, held, seen = lake.engine.catalog.snapshot, set(), set()
+
+    @contextmanager
+    def watched(*args, **options):
+        with snapshot(*args, **options) as snap:
+            held.add(threading.get_ident())
+            yield snap
+            held.discard(threading.get_ident())
+
+    monkeypatch.setattr(lake.engine.catalog, "snapshot", watched)
+    lake.export(ORDERS, tmp_path / "out", progress=lambda *_: seen.add(threading.get_ident() in held))
+    assert (files_under(tmp_path / "out"), seen) == (files, {False})
 
 
 def test_a_table_goes_to_s3_as_plain_keys(lake, orders, minio):
