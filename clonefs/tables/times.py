@@ -134,9 +134,21 @@ def _parse_other_spelling(text: str) -> datetime:
     if len(readings[0]) > 1:
         raise InvalidInput(f"{text!r} could have the day or the month first. {_INSTANT_EXAMPLES}")
     found: datetime = readings[0].pop()
-    if zone and tz.datetime_ambiguous(found, zone):
+    # The caller refuses other years, at whose ends a zone's arithmetic overflows.
+    return _in_zone(text, found, zone) if zone and 1970 <= found.year < _LAST_YEAR else found
+
+
+def _in_zone(text: str, found: datetime, zone: tzinfo) -> datetime:
+    first, second = (found.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
+    if found.tzinfo:
+        if found.astimezone(zone).utcoffset() != found.utcoffset():
+            raise InvalidInput(f"the offset in {text!r} is not that of its time zone. Leave one out.")
+        return found
+    if first.timestamp() < second.timestamp():
         raise InvalidInput(f"{text!r} comes twice, as the clocks go back then. Give an offset, as +02:00.")
-    return found.replace(tzinfo=zone) if zone else found
+    if first.timestamp() > second.timestamp():
+        raise InvalidInput(f"{text!r} never comes, as the clocks go forward then. Give an offset, as +02:00.")
+    return first
 
 
 def from_datetime(moment: datetime) -> int:

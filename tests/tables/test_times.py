@@ -108,3 +108,15 @@ def test_any_text_parses_or_is_refused(text):
         except InvalidInput:
             continue
         assert names.parse(str(name), NOW) == name
+
+
+def test_an_offset_beside_a_zone_picks_one_of_two_hours_and_may_not_contradict_it():
+    instant = times.parse_instant("2026-11-01 01:30-05:00 America/New_York", 0)
+    assert times.format_instant(instant) == "2026-11-01 06:30:00 UTC"
+    for text, cause in [
+        ("2026-03-31 10:00+02:00 Asia/Kolkata", "not that of its time zone"),
+        ("2026-03-08 02:30 America/New_York", "never comes"),
+        ("0001-01-01 00:00+09:00 Asia/Kolkata", "1970|not an instant"),
+    ]:
+        with pytest.raises(InvalidInput, match=cause):
+            times.parse_instant(text, 0)
