@@ -56,6 +56,7 @@ def parts_of(engine: Engine, path: str | os.PathLike[str], *, follow: bool = Tru
     if (located := mounts.locate(path, follow=follow)) is None:
         raise InvalidInput(
             f"{path} is not in a clonefs mount. Without one, write a path as {SCHEME}database/schema/table."
+            " Other files come in with `clonefs import`, and go out with `clonefs export`."
         )
     mount, parts = located
     if mount.volume != engine.directory and config.load(mount.volume).id != engine.config.id:
