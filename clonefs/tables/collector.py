@@ -16,6 +16,7 @@ from clonefs.files import workspace
 from clonefs.tables import lease, lifecycle, namespace, retention
 from clonefs.tables.engine import Engine, Progress, no_progress
 from clonefs.tables.reports import Collection
+from clonefs.tables.times import DAY
 
 _ROWS_PER_BATCH = 1000
 _NODES_PER_BATCH = 200
@@ -65,11 +66,14 @@ def _expire_versions(txn: Transaction) -> int:
 
 
 def _expire_dropped(txn: Transaction) -> int | None:
-    """End dropped items past their retention, tags and all. Says how many versions; `None` when done."""
+    """End dropped items past their retention that nothing needs. Says how many versions; `None` when done."""
     due = items.due(txn, _ROWS_PER_BATCH, dropped=True)
     ended = 0
     for item in sorted(due, key=lambda item: -item.depth):
-        ended += end_dropped(txn, item)
+        if lifecycle.is_still_needed(txn, item):
+            items.update(txn, item, due=txn.now + DAY)
+        else:
+            ended += end_dropped(txn, item)
     return ended if due else None
 
 
@@ -166,7 +170,8 @@ def _predict(at_once: bool, snap: Snapshot) -> Collection:
     db = snap.db
     silent = {row.id for row in leases.everyone(snap) if row.expires <= snap.now}
     pinned = {pin for pin, holder in db.rows("SELECT id, lease FROM pins") if holder not in silent}
-    dropped = [item.id for item in items.due(snap, 1 << 62, dropped=True)]
+    due = items.due(snap, 1 << 62, dropped=True)
+    dropped = [item.id for item in due if not lifecycle.is_still_needed(snap, item)]
     expired: dict[int, int | None] = dict(
         db.rows("SELECT id, root FROM versions WHERE expires <= ?", (snap.now,))
     )

@@ -10,6 +10,7 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import ROOT, Item
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import ItemId, NodeId, ObjectId
+from clonefs.tables import lifecycle
 
 
 def all_items(snap: Snapshot) -> list[tuple[Parts, Item]]:
@@ -22,12 +23,12 @@ def all_items(snap: Snapshot) -> list[tuple[Parts, Item]]:
 
 
 def kept_tables(snap: Snapshot) -> list[tuple[Parts, Item]]:
-    """The live tables, and the dropped ones that are within their retention."""
+    """The live tables, and the dropped ones that the collector has yet to end."""
     return [(name, item) for name, item in all_items(snap) if item.is_table and _is_kept(snap, item)]
 
 
 def _is_kept(snap: Snapshot, item: Item) -> bool:
-    return item.dropped is None or (item.due or 0) > snap.now
+    return item.dropped is None or (item.due or 0) > snap.now or lifecycle.is_still_needed(snap, item)
 
 
 def below(
