@@ -70,12 +70,13 @@ def oldest_retained(snap: Snapshot, item: ItemId) -> Version | None:
 
 
 def whole_at(snap: Snapshot, item: ItemId, instant: int, newest: int) -> Version | None:
-    where = "item = ? AND whole = 1 AND time <= ? AND number <= ? ORDER BY time DESC"
+    # One transaction can make two versions of a table.
+    where = "item = ? AND whole = 1 AND time <= ? AND number <= ? ORDER BY time DESC, id DESC"
     return _first(snap, where, item, instant, newest)
 
 
 def whole_after(snap: Snapshot, item: ItemId, instant: int) -> Version | None:
-    return _first(snap, "item = ? AND whole = 1 AND time > ? ORDER BY time", item, instant)
+    return _first(snap, "item = ? AND whole = 1 AND time > ? ORDER BY time, id", item, instant)
 
 
 def of_transaction(snap: Snapshot, seq: int) -> list[Version]:

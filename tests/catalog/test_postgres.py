@@ -170,6 +170,18 @@ forked.set()"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\nTrue True\n"
 
 
+def test_of_two_versions_of_one_instant_the_later_is_found_whatever_the_plan(lake, url):
+    then = lake.log("db.s.t")[0].time
+    import_files(lake, "db.s.t", {"b": b"banana"}, replace=True)
+    lake.drop("db.s.t")
+    lake.restore("db", as_of=then)
+    newest, before, *_ = lake.log("db.s.t")
+    assert newest.time == before.time
+    administer(url, "ALTER DATABASE {database} SET enable_indexscan = off")
+    with clonefs.open(lake.directory) as sorting:
+        assert [file.path for file in sorting.files("db.s.t", as_of=newest.time)] == ["a"]
+
+
 def test_a_password_is_neither_written_nor_shown(tmp_path, url):
     url = url.replace("clonefs@", "clonefs:hunter2@")
     with clonefs.init(tmp_path / "lake", catalog=url) as lake:
