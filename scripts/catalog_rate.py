@@ -20,7 +20,7 @@ from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import Content, StoredObject
 from clonefs.files.upload import Uploads
 from clonefs.tables import namespace, operations
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Location
 
 TABLE = ("db", "s", "t")
 #: Processes, and threads in each.

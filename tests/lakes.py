@@ -18,7 +18,7 @@ import pytest
 
 from clonefs.catalog import objects
 from clonefs.tables import namespace, operations, permissions, reading
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Location
 
 CLONEFS = str(Path(sys.executable).with_name("clonefs"))
 DAYS = ("2026-03-01", "2026-03-02", "2026-03-03")

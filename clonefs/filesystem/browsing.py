@@ -18,10 +18,10 @@ from clonefs.errors import InvalidInput, IsADirectory, NotFound, Refused
 from clonefs.files.reader import Place
 from clonefs.files.shape import SMALL_FILE
 from clonefs.forks import reset_in_child
-from clonefs.tables import names, namespace, operations, paths, reading
+from clonefs.tables import locations, names, namespace, paths, reading
 from clonefs.tables.deferred import Deferred
 from clonefs.tables.engine import Engine
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Found, Location
 from clonefs.tables.rows.object_file import ObjectFile
 
 if TYPE_CHECKING:
@@ -100,16 +100,16 @@ class Browser:
 
         def walk(snap: Snapshot) -> list[tuple[Parts, Entry]]:
             location, found = _existing(snap, parts)
-            locations = {parts: location}
+            unlisted = {parts: location}
 
             def children(path: Parts) -> list[Entry]:
-                directory = locations.pop(path)
-                listed = operations.listing(snap, directory)
+                directory = unlisted.pop(path)
+                listed = locations.listing(snap, directory)
                 for child in listed:
                     name = child.entry.name
                     below = Location(child.item) if child.item else directory.child(name)
                     if child.entry.is_directory:
-                        locations[(*path, name)] = below
+                        unlisted[(*path, name)] = below
                     self._remember(snap, (*path, name), below, child.entry)
                 return [child.entry for child in listed]
 
@@ -140,7 +140,7 @@ class Browser:
 
     def _following(self, location: Location, after: Parts, count: int) -> list[tuple[Parts, StoredObject]]:
         return self.engine.read(
-            lambda snap: reading.following(snap, operations.root_of(snap, location), after, count)
+            lambda snap: reading.following(snap, locations.root_of(snap, location), after, count)
         )
 
     def _stored(self, location: Location, object_id: ObjectId) -> StoredObject:
@@ -191,7 +191,7 @@ def require_file(parts: Parts, entry: Entry) -> None:
         raise Refused(f"{'/'.join(parts)} is a symbolic link or a special file, which only a mount opens.")
 
 
-def _existing(snap: Snapshot, parts: Parts) -> tuple[Location, operations.Found]:
+def _existing(snap: Snapshot, parts: Parts) -> tuple[Location, Found]:
     try:
         return paths.existing(snap, parts)
     except InvalidInput as error:

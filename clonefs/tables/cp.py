@@ -12,8 +12,8 @@ from clonefs.catalog.items import TABLE_DEPTH, Item
 from clonefs.catalog.transaction import Transaction
 from clonefs.catalog.values import ItemId
 from clonefs.errors import InvalidInput, IsADirectory, NotADirectory, NotFound, Refused
-from clonefs.tables import clone, history, names, namespace, operations, permissions, selection
-from clonefs.tables.operations import Found, Location
+from clonefs.tables import clone, history, locations, names, namespace, operations, permissions, selection
+from clonefs.tables.locations import Found, Location
 
 
 class Operand(Struct, frozen=True):
@@ -36,7 +36,7 @@ class Copier:
     def copy(self, sources: Sequence[Operand], target: Operand, *, into: bool) -> None:
         """`into` is false for `-T`: the target is the copy even if it is a directory."""
         txn = self._txn
-        existing = operations.resolve(txn, target.parts)[1]
+        existing = locations.resolve(txn, target.parts)[1]
         inside = into and existing is not None and existing.entry.is_directory
         if not inside and len(sources) > 1:
             raise NotADirectory(f"{target.typed} is not a directory, so it cannot take several sources.")
@@ -58,7 +58,7 @@ class Copier:
 
     def _copy(self, source: Parts, target: Parts, *, must_be_directory: bool = False) -> None:
         txn, shown = self._txn, "/".join(source)
-        origin, found = operations.resolve(txn, source)
+        origin, found = locations.resolve(txn, source)
         if found is None:
             raise NotFound(f"there is no {shown} to copy.")
         if found.entry.is_directory and not self._recursive:
@@ -67,7 +67,7 @@ class Copier:
             raise NotADirectory(f"there is no directory {'/'.join(target)} to copy {shown} into.")
         if target[: len(source)] == source:
             raise InvalidInput(f"cannot copy {shown} onto or into itself.")
-        place, existing = operations.resolve(txn, target)
+        place, existing = locations.resolve(txn, target)
         if existing and existing.entry.is_directory != found.entry.is_directory:
             error = IsADirectory if existing.entry.is_directory else NotADirectory
             raise error(f"cannot copy {shown} over {'/'.join(target)}: only one of them is a directory.")
@@ -82,7 +82,7 @@ class Copier:
                 raise Refused(
                     f"cannot copy {shown} to {'/'.join(target)}: files go at database/schema/table/."
                 )
-            for child in operations.listing(txn, origin):
+            for child in locations.listing(txn, origin):
                 self._copy((*source, child.entry.name), (*target, child.entry.name))
         else:
             self._share(

@@ -10,8 +10,8 @@ from clonefs.catalog.items import ROOT, TABLE_DEPTH
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import StoredObject
 from clonefs.errors import AlreadyExists, IsADirectory, NotADirectory, NotFound, ReadOnly, Refused
-from clonefs.tables import history, names, namespace, operations, permissions
-from clonefs.tables.operations import Found, Location
+from clonefs.tables import history, locations, names, namespace, operations, permissions
+from clonefs.tables.locations import Found, Location
 
 
 def require_changeable(parts: Parts) -> None:
@@ -31,7 +31,7 @@ def require_file_path(parts: Parts) -> None:
 
 
 def existing(snap: Snapshot, parts: Parts) -> tuple[Location, Found]:
-    location, found = operations.resolve(snap, parts)
+    location, found = locations.resolve(snap, parts)
     if found is not None:
         return location, found
     if len(parts) <= TABLE_DEPTH and "." not in "".join(parts[:-1]):
@@ -44,11 +44,11 @@ def existing(snap: Snapshot, parts: Parts) -> tuple[Location, Found]:
 def make_directories(txn: Transaction, parts: Parts, start: Location | None = None) -> tuple[Location, Entry]:
     """`mkdir -p`, from the volume's root or from `start`."""
     location = start or Location(ROOT)
-    found = operations.describe(txn, location)
+    found = locations.describe(txn, location)
     assert found is not None
     for name in parts:
         above = found.entry.attributes
-        found = operations.lookup(txn, location, name) or operations.create(
+        found = locations.lookup(txn, location, name) or operations.create(
             txn, location, Entry(name, namespace.new_directory(txn, above)), mtime=txn.now
         )
         if not found.entry.is_directory:
@@ -68,7 +68,7 @@ def put_file(
 ) -> None:
     """A file that is overwritten keeps its owner and permissions."""
     table, path, actor = operations.writable_table(txn, location), location.path, txn.actor
-    if (old := operations.describe(txn, location)) and exclusive:
+    if (old := locations.describe(txn, location)) and exclusive:
         raise AlreadyExists(f"{'/'.join(path)} already exists in {namespace.full_name(txn, table)}.")
     if old and old.entry.is_file:
         attributes = replace(old.entry.attributes, ctime=txn.now, atime=None)
@@ -113,7 +113,7 @@ def remove(txn: Transaction, parts: Parts, *, is_directory: bool | None, recursi
     if found.item is not None:
         namespace.require_unprotected(txn, namespace.by_id(txn, found.item), "remove")
     if recursive and len(parts) < TABLE_DEPTH:
-        for child in operations.listing(txn, location):
+        for child in locations.listing(txn, location):
             remove(txn, (*parts, child.entry.name), is_directory=True, recursive=True)
     elif recursive and found.entry.child is not None:
         _empty(txn, location, found.entry)

@@ -137,6 +137,11 @@ def undo(txn: Transaction, seq: int, within: Sequence[Parts]) -> list[Restored]:
     for item in affected:
         if item.id in made and item.made_by != seq:
             table = namespace.by_id(txn, item.id)
+            if made[item.id] == 1:
+                raise Conflict(
+                    f"{namespace.full_name(txn, table)} has no version from before transaction {seq}. To be"
+                    " rid of it, drop it."
+                )
             restored.append(_restore(txn, table, history.resolve(txn, table, Number(made[item.id] - 1))))
     if not restored:
         where = f" in {', '.join('.'.join(top) for top in within)}" if within else ""

@@ -24,10 +24,10 @@ from clonefs.files.staging import StagedFile
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
 from clonefs.forks import reset_in_child
-from clonefs.tables import cp, delta_log, history, names, namespace, operations, paths, reading
+from clonefs.tables import cp, delta_log, history, locations, names, namespace, operations, paths, reading
 from clonefs.tables.deferred import Deferred, Work
 from clonefs.tables.engine import Engine
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Location
 
 log = logging.getLogger("clonefs")
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class Writer:
             if (table := namespace.search(snap, parts[:TABLE_DEPTH])) is None:
                 return None
             operations.writable_table(snap, location := Location(table.id, parts[TABLE_DEPTH:]))
-            old = operations.describe(snap, location)
+            old = locations.describe(snap, location)
             if old and old.entry.is_directory:
                 raise IsADirectory(f"{'/'.join(parts)} is a directory.")
             if old and exclusive:

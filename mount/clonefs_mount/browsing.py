@@ -15,7 +15,7 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.transaction import Snapshot
 from clonefs.errors import ClonefsError, InvalidInput, NotFound
 from clonefs.tables import names, reading
-from clonefs.tables.operations import Found, Location
+from clonefs.tables.locations import Found, Location
 from clonefs_mount import places
 from clonefs_mount.backend import Backend
 from clonefs_mount.follower import Follower

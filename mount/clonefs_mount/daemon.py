@@ -21,9 +21,9 @@ from clonefs.catalog.items import ROOT
 from clonefs.catalog.transaction import SHARED
 from clonefs.errors import Superseded
 from clonefs.files import workspace
-from clonefs.tables import isolation, mounts, operations, status
+from clonefs.tables import isolation, locations, mounts, status
 from clonefs.tables.engine import Engine
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Location
 from clonefs_mount import failures, launch, upkeep
 from clonefs_mount.backend import Backend
 from clonefs_mount.browsing import Browser
@@ -88,7 +88,7 @@ def serve(settings: Settings, on_start: Callable[[Started], None], *, foreground
 async def _serve(
     backend: Backend, settings: Settings, staging: Path, listener: socket.socket, on_start: Callable[[], None]
 ) -> None:
-    root, seq = await backend.read(lambda snap: (operations.describe(snap, Location(ROOT)), snap.volume.seq))
+    root, seq = await backend.read(lambda snap: (locations.describe(snap, Location(ROOT)), snap.volume.seq))
     assert root is not None
     inodes, kernel, reads = Inodes(backend, root), KernelCaches(), Reads(backend)
     follower, storer = Follower(backend, inodes, kernel, seq), Storer(backend, inodes, reads, kernel)

@@ -13,8 +13,8 @@ from clonefs.catalog.entry import Parts
 from clonefs.catalog.items import ROOT
 from clonefs.catalog.transaction import Snapshot
 from clonefs.errors import Collected, NotFound, Refused
-from clonefs.tables import operations
-from clonefs.tables.operations import Found, Location
+from clonefs.tables import locations
+from clonefs.tables.locations import Found, Location
 from clonefs_mount import failures, places
 from clonefs_mount.backend import Backend
 from clonefs_mount.inodes import Inode, Inodes
@@ -133,7 +133,7 @@ class Follower:
                     wanted.setdefault(parent, set()).add(alias)
                 if alias.inside.delta:
                     _want_all(wanted, alias)
-        if ROOT in touched and (root := operations.describe(snap, Location(ROOT))):
+        if ROOT in touched and (root := locations.describe(snap, Location(ROOT))):
             findings.outdated.append((self._inodes.root, root))
         for inode in again:
             if parent := inode.parent:

@@ -13,8 +13,8 @@ from clonefs.catalog.entry import Attributes, Entry
 from clonefs.catalog.values import ItemId
 from clonefs.catalog.versions import Version
 from clonefs.errors import ReadOnly
+from clonefs.tables.locations import Found, Location
 from clonefs.tables.names import DELTA_SUFFIX
-from clonefs.tables.operations import Found, Location
 from clonefs_mount.backend import Backend
 from clonefs_mount.places import DeltaPath, Where
 

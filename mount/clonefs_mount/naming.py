@@ -12,8 +12,8 @@ from pyfuse3 import EntryAttributes, FUSEError
 from clonefs.catalog.entry import Entry
 from clonefs.catalog.transaction import Actor, Snapshot, Transaction
 from clonefs.errors import Collected, NotEmpty, Refused
-from clonefs.tables import names, operations, permissions
-from clonefs.tables.operations import Found
+from clonefs.tables import locations, names, operations, permissions
+from clonefs.tables.locations import Found
 from clonefs_mount.backend import Backend
 from clonefs_mount.files import Files, outlast
 from clonefs_mount.follower import Follower
@@ -144,7 +144,7 @@ class Namer:
                 found = operations.rename(
                     txn, source, target, replacing=replacing, exchange=exchange, own=own, mtime=now
                 )
-                return found, operations.lookup(txn, *source) if exchange else None
+                return found, locations.lookup(txn, *source) if exchange else None
 
             found, swapped = await self._backend.write(work, caller)
             self._inodes.detach(inode)

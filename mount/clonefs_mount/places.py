@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import ItemId
-from clonefs.tables import operations
+from clonefs.tables import locations
+from clonefs.tables.locations import Found, Location
 from clonefs.tables.names import DELTA_SUFFIX
-from clonefs.tables.operations import Found, Location
 
 if TYPE_CHECKING:
     from clonefs.delta.view import DeltaView
@@ -32,14 +32,14 @@ def find(snap: Snapshot, directory: Where, names: Sequence[str]) -> list[Found |
     if isinstance(directory, DeltaPath):
         entries = (directory.view.lookup((*directory.path, name)) for name in names)
         return [Found(entry) if entry else None for entry in entries]
-    found = operations.lookup_all(snap, directory, names)
+    found = locations.lookup_all(snap, directory, names)
     return [known or _delta_root(snap, directory, name) for name, known in zip(names, found, strict=True)]
 
 
 def _delta_root(snap: Snapshot, directory: Location, name: str) -> Found | None:
     if name.endswith(DELTA_SUFFIX) and name.count("@") == 1:
-        table = operations.lookup(snap, directory, name.removesuffix(DELTA_SUFFIX))
-        if table and table.item and operations.is_table(snap, table.item):
+        table = locations.lookup(snap, directory, name.removesuffix(DELTA_SUFFIX))
+        if table and table.item and locations.is_table(snap, table.item):
             return replace(table, entry=replace(table.entry, name=name))
     return None
 
@@ -48,5 +48,5 @@ def page(snap: Snapshot, directory: Where, after: str) -> tuple[list[Found], boo
     """The next entries in name order, and whether they are the last."""
     if isinstance(directory, DeltaPath):
         return [Found(entry) for entry in directory.view.listing(directory.path) if entry.name > after], True
-    found = operations.listing(snap, directory, after, _PAGE)
+    found = locations.listing(snap, directory, after, _PAGE)
     return found, len(found) < _PAGE

@@ -12,8 +12,8 @@ from clonefs.catalog import objects
 from clonefs.catalog.entry import Parts
 from clonefs.catalog.values import ObjectId, StoredObject
 from clonefs.files.reader import Place
-from clonefs.tables import operations, reading
-from clonefs.tables.operations import Location
+from clonefs.tables import locations, reading
+from clonefs.tables.locations import Location
 from clonefs_mount.backend import Backend, result_of
 from clonefs_mount.inodes import Inode
 from clonefs_mount.open_file import OpenFile
@@ -91,7 +91,7 @@ class Reads:
 
         def following(after: Parts, count: int) -> list[tuple[Parts, StoredObject]]:
             found = engine.read(
-                lambda snap: reading.following(snap, operations.root_of(snap, table), after, count), view
+                lambda snap: reading.following(snap, locations.root_of(snap, table), after, count), view
             )
             for _, stored in found:
                 self.remember(stored)

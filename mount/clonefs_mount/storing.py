@@ -15,7 +15,7 @@ from clonefs.errors import ClonefsError, NotFound
 from clonefs.files.upload import Uploads
 from clonefs.tables import operations
 from clonefs.tables.errnos import errno_of
-from clonefs.tables.operations import Location
+from clonefs.tables.locations import Location
 from clonefs_mount.backend import Backend
 from clonefs_mount.inodes import Inode, Inodes
 from clonefs_mount.kernel import KernelCaches

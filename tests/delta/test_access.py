@@ -8,7 +8,7 @@ from delta_views import TABLE, commit, view_of
 from lakes import parquet
 from msgspec.structs import replace
 
-from clonefs.tables import namespace, operations, permissions
+from clonefs.tables import locations, namespace, operations, permissions
 from clonefs.tables.permissions import MASK, OTHER, OWNER, OWNING_GROUP, READ, SEARCH, Who
 
 ANN, BOB, EVE, TEAM = 5001, 5002, 5003, 6000
@@ -46,7 +46,7 @@ def protect(lake, path, mode, owner=ANN, acl=()):
     def work(txn):
         table = namespace.find(txn, tuple(TABLE.split(".")))
         operations.change_attributes(
-            txn, operations.Location(table.id, tuple(filter(None, path.split("/")))), change
+            txn, locations.Location(table.id, tuple(filter(None, path.split("/")))), change
         )
 
     lake.engine.write(work)

@@ -11,8 +11,8 @@ from lakes import contents, import_files, put, remove, stored_objects
 
 from clonefs.catalog import btree
 from clonefs.errors import AlreadyExists, NotFound
-from clonefs.tables import namespace, operations
-from clonefs.tables.operations import Location
+from clonefs.tables import locations, namespace, operations
+from clonefs.tables.locations import Location
 
 RETENTION_DAYS = 7
 names = st.sampled_from([f"db.s.t{number}" for number in range(4)])
@@ -119,7 +119,7 @@ class Lake(RuleBasedStateMachine):
         if path:
 
             def work(txn):
-                entry = operations.describe(txn, self.location(txn, name, path)).entry
+                entry = locations.describe(txn, self.location(txn, name, path)).entry
                 operations.put(txn, self.location(txn, other_name, target_path), entry, mtime=txn.now)
 
             self.lake.engine.write(work)

@@ -9,7 +9,7 @@ from lakes import import_files
 from msgspec.structs import replace
 
 from clonefs.catalog.entry import Attributes
-from clonefs.tables import operations, permissions
+from clonefs.tables import locations, operations, permissions
 from clonefs.tables.permissions import MASK, OTHER, OWNER, OWNING_GROUP, Who
 
 USERS, GROUPS, CLONER = (1, 2, 3), (10, 11, 12), 9
@@ -57,12 +57,12 @@ def test_nobody_but_the_cloner_gains_a_right_whatever_the_acls(bits):
 
 
 def attributes_of(lake, path):
-    return lake.engine.read(lambda snap: operations.resolve(snap, tuple(path.split("/"))))[1].entry.attributes
+    return lake.engine.read(lambda snap: locations.resolve(snap, tuple(path.split("/"))))[1].entry.attributes
 
 
 def change(lake, path, **fields):
     def work(txn):
-        location, _ = operations.resolve(txn, tuple(path.split("/")))
+        location, _ = locations.resolve(txn, tuple(path.split("/")))
         operations.change_attributes(txn, location, lambda old: replace(old, **fields))
 
     lake.engine.write(work)

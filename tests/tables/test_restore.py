@@ -144,3 +144,12 @@ def test_the_command_says_what_it_did_and_how_to_undo_it(lake):
     assert row.split() == [TABLE, "restore", "v1", "0", "0", "1"]
     command(lake, *hint.split("`")[1].split()[1:])
     assert contents(lake, TABLE) == {"a": b"2"}
+
+
+def test_the_making_of_a_table_that_has_since_been_undropped_is_not_undone(lake):
+    import_files(lake, TABLE, {"f": b"1"})
+    made = last_transaction(lake)
+    lake.drop(TABLE)
+    lake.undrop(TABLE)
+    with pytest.raises(Conflict, match=f"no version from before transaction {made}"):
+        lake.restore(before=made)
