@@ -18,7 +18,7 @@ import clonefs
 from clonefs.catalog import objects
 from clonefs.errors import CatalogUnavailable
 from clonefs.filesystem.files import ReadFile
-from clonefs.tables import operations
+from clonefs.tables import locations
 
 ORDERS = "prod/silver/orders"
 FIRST = f"{ORDERS}/day=2026-03-01/part-0.parquet"
@@ -112,7 +112,7 @@ def test_a_failing_catalog_is_not_taken_for_an_empty_table(orders, fs, monkeypat
     def fail(*_):
         raise CatalogUnavailable("the catalog is down.")
 
-    monkeypatch.setattr(operations, "resolve", fail)
+    monkeypatch.setattr(locations, "resolve", fail)
     for call in (
         fs.exists,
         fs.isdir,
