@@ -20,18 +20,27 @@ class Mounted:
         command(volume, "mount", path, *flags, **options)
         holders = [lease.holder for lease in volume.engine.read(leases.everyone)]
         self.pid = [holder.pid for holder in holders if holder.mount_point == str(path)][-1]
-        self._daemon = os.pidfd_open(self.pid)
+        self._started = self._state()[1]
+
+    def _state(self):
+        """With its start time, as a process id is used again."""
+        with suppress(ProcessLookupError, FileNotFoundError):
+            fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+            return fields[0], fields[19]
+        return "Z", None
 
     @property
     def is_alive(self):
-        with suppress(ProcessLookupError, FileNotFoundError):
-            signal.pidfd_send_signal(self._daemon, 0)
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-        return False
+        state, started = self._state()
+        return state != "Z" and started == self._started
+
+    def send(self, number):
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def kill(self):
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._daemon, signal.SIGKILL)
+        self.send(signal.SIGKILL)
         eventually(lambda: not self.is_alive)
 
     def kill_children(self):
@@ -44,14 +53,12 @@ class Mounted:
 
     def end(self):
         """Leave nothing behind, whatever the test did."""
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._daemon, signal.SIGCONT)
-            signal.pidfd_send_signal(self._daemon, signal.SIGTERM)
+        self.send(signal.SIGCONT)
+        self.send(signal.SIGTERM)
         try:
             eventually(lambda: not self.is_alive)
         finally:
             self.kill()
-            os.close(self._daemon)
 
 
 @pytest.fixture

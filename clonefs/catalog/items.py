@@ -56,7 +56,7 @@ class Move(Struct, frozen=True, array_like=True):
 
 
 class Stay(Struct, frozen=True, array_like=True):
-    """Where an item was until a rename or an undrop. The name is empty for a time in which it was dropped."""
+    """Where an item was until a rename or an undrop. The name is empty if it was dropped, or is forgotten."""
 
     until: int
     parent: ItemId
@@ -106,7 +106,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     made_by: int = 0
     dropped_by: int = 0
     moved: Move | None = None
-    #: Oldest first, and as far back as its retention reaches, or a tag.
+    #: Oldest first. Their names are kept as far back as its retention reaches, or a tag.
     stays: tuple[Stay, ...] = ()
 
     @property

@@ -70,8 +70,12 @@ def _expire_dropped(txn: Transaction) -> int | None:
     due = items.due(txn, _ROWS_PER_BATCH, dropped=True)
     ended = 0
     for item in sorted(due, key=lambda item: -item.depth):
-        if lifecycle.is_still_needed(txn, item):
+        if lifecycle.is_part_of_tag(txn, item):
             items.update(txn, item, due=txn.now + DAY)
+        elif lifecycle.awaits_publish(txn, item):
+            versions.delete(txn, held := versions.ids_of(txn, item.id))
+            items.update(txn, item, due=txn.now + DAY, tags={} if item.is_table else item.tags)
+            ended += len(held)
         else:
             ended += end_dropped(txn, item)
     return ended if due else None
@@ -171,7 +175,7 @@ def _predict(at_once: bool, snap: Snapshot) -> Collection:
     silent = {row.id for row in leases.everyone(snap) if row.expires <= snap.now}
     pinned = {pin for pin, holder in db.rows("SELECT id, lease FROM pins") if holder not in silent}
     due = items.due(snap, 1 << 62, dropped=True)
-    dropped = [item.id for item in due if not lifecycle.is_still_needed(snap, item)]
+    dropped = [item.id for item in due if not lifecycle.is_part_of_tag(snap, item)]
     expired: dict[int, int | None] = dict(
         db.rows("SELECT id, root FROM versions WHERE expires <= ?", (snap.now,))
     )

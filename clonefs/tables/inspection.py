@@ -50,7 +50,10 @@ def _origins(snap: Snapshot) -> Callable[[Item], Origin | None]:
     def origin(item: Item) -> Origin | None:
         if (link := item.base) is None:
             return None
-        return Origin(".".join(parts_of(link.item)) or link.name, link.version, to_datetime(link.time))
+        name = ".".join(parts_of(link.item))
+        if name != link.name and (not name or namespace.has_base_elsewhere(snap, item)):
+            name = link.name
+        return Origin(name, link.version, to_datetime(link.time))
 
     return origin
 

@@ -40,20 +40,20 @@ def set_spent(txn: Transaction, clone_id: ItemId, seq: int) -> None:
         items.update(txn, clone, base=replace(clone.base, spent_by=seq))
 
 
-def revive(txn: Transaction, item: Item, parent: Item, name: str) -> Item:
+def revive(txn: Transaction, item: Item, parent: Item, name: str, *, overwriting: bool = False) -> Item:
     """Bring back a dropped item's row, with its history and an empty head."""
     expires = item.expires if item.expires and item.expires > txn.now else None
     back = replace(item, parent=parent.id, name=name, dropped=None, removed=False, expires=expires)
     if item.base and item.base.spent_by == item.dropped_by:
         back = replace(back, base=replace(item.base, spent_by=0))
     # To make again what `rmdir` removed is to overwrite it, and the name has stood for it all along.
-    if not (item.removed and (item.parent, item.name) == (parent.id, name)):
+    if not (overwriting and item.parent == parent.id):
         back = replace(back, stays=_stays_until_now(txn, item))
     back = items.save(txn, item, retention.scheduled(txn, back))
     if txn.view == SHARED and item.is_table:
         versions.set_ended(txn, item.id, {item.version, item.whole_version}, None, None)
-        if parent.id != item.parent:
-            retention.reschedule(txn, back)
+    if parent.id != item.parent:
+        retention.reschedule(txn, back)
     return back
 
 
@@ -62,10 +62,24 @@ def _stays_until_now(txn: Transaction, item: Item) -> tuple[Stay, ...]:
     ended = [Stay(item.dropped or txn.now, item.parent, item.name)]
     if item.dropped is not None:
         ended.append(Stay(txn.now, item.parent, ""))
-    # A table may keep its history for longer than its schema does.
-    kept = max(retention.of(txn, found) for _, found in namespace.subtree(txn, item, dropped=True))
-    tagged = {_stay_at(item, above.tags[tag]) for tag in item.tags if (above := _tagged_with(txn, item, tag))}
-    return (*(stay for stay in item.stays if stay.until > txn.now - kept or stay in tagged), *ended)
+    # A table may keep its history for longer than its schema does, or have left one that keeps it longer.
+    concerned = [*_parents_ever(txn, item), *(one for _, one in namespace.subtree(txn, item, dropped=True))]
+    horizon = txn.now - max(retention.of(txn, one) for one in concerned)
+    tagged = {_stay_at(item, above.tags[tag]) for tag in item.tags for above in tagged_with(txn, item, tag)}
+    stays: list[Stay] = []
+    for stay in item.stays:
+        if stay.until > horizon or stay in tagged:
+            stays.append(stay)
+        else:
+            # A blank stays in its place, or the next name would seem to reach back over this one's time.
+            first = stays.pop() if stays and not stays[-1].name else stay
+            stays.append(Stay(stay.until, first.parent, ""))
+    return (*stays, *ended)
+
+
+def _parents_ever(snap: Snapshot, item: Item) -> list[Item]:
+    ids = {item.parent, *(stay.parent for stay in item.stays)}
+    return [parent for one in sorted(ids) if (parent := items.get(snap, one))]
 
 
 def _stay_at(item: Item, instant: int) -> Stay | None:
@@ -81,44 +95,43 @@ def place_at(item: Item, instant: int) -> tuple[ItemId, str] | None:
     return (item.parent, item.name) if item.dropped is None or instant < item.dropped else None
 
 
-def _tagged_with(snap: Snapshot, item: Item, tag: str) -> Item | None:
-    """The schema or database that held the item when both got this tag."""
-    for parent in {item.parent, *(stay.parent for stay in item.stays)}:
-        if (above := items.get(snap, parent)) and tag in above.tags:
-            place = place_at(item, above.tags[tag])
-            if place and place[0] == parent:
-                return above
-    return None
+def arrival(item: Item, instant: int) -> int:
+    """When an item came to the place that it had at this instant."""
+    return max((stay.until for stay in item.stays if stay.until <= instant), default=item.created)
 
 
-def is_still_needed(snap: Snapshot, item: Item) -> bool:
-    """Whether a dropped item must outlast its retention. Only its tagged versions do."""
-    return _is_part_of_tag(snap, item) or _awaits_publish(snap, item)
+def tagged_with(snap: Snapshot, item: Item, tag: str) -> list[Item]:
+    """The schemas or databases that held the item when they got this tag, and that can still be had."""
+    return [
+        above
+        for above in _parents_ever(snap, item)
+        if tag in above.tags and (place := place_at(item, above.tags[tag])) and place[0] == above.id
+        if above.dropped is None or retention.can_return(snap, above) or is_part_of_tag(snap, above)
+    ]
 
 
-def _awaits_publish(snap: Snapshot, item: Item) -> bool:
-    """Its row alone tells `publish` that a cloned schema or database has lost it."""
+def is_part_of_tag(snap: Snapshot, item: Item) -> bool:
+    """If so, a dropped item and its tagged versions outlast its retention."""
+    return any(tagged_with(snap, item, tag) for tag in item.tags)
+
+
+def awaits_publish(snap: Snapshot, item: Item) -> bool:
+    """A dropped item's row alone tells `publish` that a cloned schema or database has lost it."""
     if item.base is None or item.base.spent_by:
         return False
     if not item.stays and not f".{item.base.name}".endswith(f".{item.name}"):
         # Made under another name, as a backup is.
         return False
     base = items.get(snap, item.base.item)
-    above = next(link for link in namespace.lineage(snap, item) if link.dropped is None)
-    if base is None or base.dropped is not None or above.base is None:
+    if base is None or base.dropped is not None:
         return False
-    return any(link.depth and link.id == above.base.item for link in namespace.lineage(snap, base))
-
-
-def _is_part_of_tag(snap: Snapshot, item: Item) -> bool:
-    """Of one that a schema or database has, for as long as that is live or can be brought back."""
-    for tag in item.tags:
-        link = item
-        while above := _tagged_with(snap, link, tag):
-            if above.dropped is None or retention.can_return(snap, above):
-                return True
-            link = above
-    return False
+    around_base = {link.id for link in namespace.lineage(snap, base) if link.depth}
+    # It may have been moved to another schema of the clone first.
+    nearest_live = (
+        next(link for link in namespace.lineage(snap, parent) if link.dropped is None)
+        for parent in _parents_ever(snap, item)
+    )
+    return any(above.base and above.base.item in around_base for above in nearest_live)
 
 
 def predecessor(snap: Snapshot, parent: Item, name: str) -> Item | None:

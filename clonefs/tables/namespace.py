@@ -81,6 +81,12 @@ def lineage(snap: Snapshot, item: Item) -> list[Item]:
     return chain
 
 
+def has_base_elsewhere(snap: Snapshot, item: Item) -> bool:
+    """In another volume. 0.1.0 marked only the top of what it cloned, and gave the rest that volume's ids."""
+    links = (link.base for link in lineage(snap, item) if link.base and link.base.item == ROOT)
+    return item.base is not None and any(link.time == item.base.time for link in links)
+
+
 def parts_of(snap: Snapshot, item: Item) -> Parts:
     return tuple(link.name for link in reversed(lineage(snap, item)) if link.depth)
 

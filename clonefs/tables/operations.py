@@ -99,7 +99,7 @@ def _owned_now(txn: Transaction, entry: Entry) -> Entry:
 def _make_item(txn: Transaction, parent: Item, name: str, attributes: Attributes) -> Item:
     namespace.require_free(txn, parent, name)
     if earlier := lifecycle.predecessor(txn, parent, name):
-        item = lifecycle.revive(txn, earlier, parent, name)
+        item = lifecycle.revive(txn, earlier, parent, name, overwriting=True)
     else:
         item = items.save(txn, None, namespace.new_item(txn, parent, name, attributes))
     return items.save(txn, item, history.changed(txn, item, None, wrote=False)) if item.is_table else item
@@ -240,7 +240,7 @@ def _rename_item(txn: Transaction, item: Item, parent: Item, name: str) -> None:
     # Writing a table aside and moving it over the old one is an overwrite: the name's history goes on.
     item = history.capture(txn, item)
     nodes.seal(txn, item.head)
-    continued = lifecycle.revive(txn, earlier, parent, name)
+    continued = lifecycle.revive(txn, earlier, parent, name, overwriting=True)
     if txn.view == SHARED:
         continued = items.update(txn, continued, unfinished=None)
         history.replace_head(txn, continued, item.head, continued.metadata, "rename", f"from {item.name}")

@@ -75,7 +75,7 @@ def _base_of(txn: Transaction, clone: Item) -> Item:
     name = namespace.full_name(txn, clone)
     if clone.base is None:
         raise InvalidInput(f"{name} is not a clone, so it has no base to publish to.")
-    if clone.base.item == ROOT:
+    if namespace.has_base_elsewhere(txn, clone):
         raise Refused(
             f"the base of {name} lies in another volume. Copy it back with `clonefs clone --to-volume`."
         )

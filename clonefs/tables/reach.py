@@ -28,7 +28,7 @@ def kept_tables(snap: Snapshot) -> list[tuple[Parts, Item]]:
 
 
 def _is_kept(snap: Snapshot, item: Item) -> bool:
-    return item.dropped is None or (item.due or 0) > snap.now or lifecycle.is_still_needed(snap, item)
+    return item.dropped is None or (item.due or 0) > snap.now or lifecycle.is_part_of_tag(snap, item)
 
 
 def below(

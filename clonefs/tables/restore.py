@@ -41,7 +41,7 @@ def to_versions(txn: Transaction, names: Sequence[Name]) -> list[Restored]:
     while level:
         for source, holder in level:
             version = source.version
-            if version and (source in tops or not _is_same_snapshot(source.item, version, holder)):
+            if version and (source in tops or not _is_same_snapshot(txn, holder, version)):
                 restored.append(_restore(txn, _taking(txn, holder, source), version))
         members = [(child, holder) for source, holder in level for child in source.children if child.tables()]
         level = _give_names_back(txn, members, was, restored)
@@ -88,9 +88,10 @@ def _give_names_back(
     return named
 
 
-def _is_same_snapshot(table: Item, version: Version, holder: ItemId) -> bool:
+def _is_same_snapshot(txn: Transaction, holder: ItemId, version: Version) -> bool:
     """It cannot change, and need not, so it must not keep the rest of its schema from being restored."""
-    return table.read_only and table.id == holder and table.head == version.root
+    table = namespace.by_id(txn, holder)
+    return table.read_only and table.id == version.item and table.head == version.root
 
 
 def _taking(txn: Transaction, holder: ItemId, source: Source) -> Item:

@@ -1,6 +1,7 @@
 """What a name means at one instant: a table's version, or one of each table in a schema or database."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache, partial
 
 from msgspec import Struct
@@ -34,6 +35,9 @@ class Source(Struct, frozen=True):
     def everything(self) -> list["Source"]:
         """Itself and all below it, parents first."""
         return [self, *(one for child in self.children for one in child.everything())]
+
+    def from_elsewhere(self) -> "Source":
+        return replace(self, elsewhere=True, children=tuple(one.from_elsewhere() for one in self.children))
 
     def tables(self) -> list["Source"]:
         return [self] if self.version else [table for child in self.children for table in child.tables()]
@@ -83,9 +87,32 @@ def look(snap: Snapshot, name: Name) -> Source:
     return replace(source, gates=_gates(snap, item))
 
 
-def with_tag(snap: Snapshot, container: Item, tag: str) -> Source:
-    """What a schema's or database's tag stands for, which may be nothing."""
-    return _Selection(snap, Tag(tag)).of(namespace.full_name(snap, container), container)
+def with_tag(snap: Snapshot, containers: Iterable[Item], tag: str) -> list[Source]:
+    """What the tag of each schema or database stands for, which may be nothing."""
+    selection = _Selection(snap, Tag(tag))
+    return [selection.of(namespace.full_name(snap, container), container) for container in containers]
+
+
+def tables_once_in(snap: Snapshot, containers: list[Item]) -> set[ItemId]:
+    """Those that these schemas and databases show at a tag, or as of an instant before a move."""
+    rows, tops = {item.id: item for item in items.everything(snap)}, {one.id for one in containers}
+
+    def was_inside(item: Item | None, instant: int) -> bool:
+        place = lifecycle.place_at(item, instant) if item and item.depth else None
+        return place is not None and (place[0] in tops or was_inside(rows.get(place[0]), instant))
+
+    found = {
+        table.item.id
+        for tag in {tag for container in containers for tag in container.tags}
+        for source in with_tag(snap, (one for one in containers if tag in one.tags), tag)
+        for table in source.tables()
+    }
+    for table in (item for item in rows.values() if item.is_table and tops):
+        schemas = filter(None, map(rows.get, {table.parent, *(stay.parent for stay in table.stays)}))
+        ends = {stay.until for one in (table, *schemas) for stay in one.stays} | {table.dropped or 0}
+        if any(was_inside(table, end - 1) and end + retention.of(snap, table) > snap.now for end in ends):
+            found.add(table.id)
+    return found
 
 
 def _gates(snap: Snapshot, item: Item) -> tuple[Attributes, ...]:
@@ -132,8 +159,10 @@ class _Selection:
 def _held_at(snap: Snapshot, instant: int) -> dict[ItemId, dict[str, Item]]:
     """Every item by its parent and name of that time. It may have moved to anywhere since."""
     held: defaultdict[ItemId, dict[str, Item]] = defaultdict(dict)
-    # In the order of their making: one that `rmdir` removed may have been absent, and a younger one there.
-    for item in sorted(items.everything(snap), key=_has_undated_move):
+    # The last to arrive has the name: one that was removed and made again was absent meanwhile.
+    for item in sorted(
+        items.everything(snap), key=lambda item: (_has_undated_move(item), lifecycle.arrival(item, instant))
+    ):
         if item.depth and (place := lifecycle.place_at(item, instant)):
             parent, name = place
             if item.moved and _has_undated_move(item) and name in held[parent]:

@@ -1,6 +1,6 @@
 """Settings, properties and tags."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -9,8 +9,9 @@ from clonefs.catalog import items
 from clonefs.catalog.items import Item
 from clonefs.catalog.metadata import Metadata
 from clonefs.catalog.transaction import Transaction
-from clonefs.errors import AlreadyExists, InvalidInput, NotFound, TooLarge
-from clonefs.tables import history, names, namespace, permissions, retention, selection, times
+from clonefs.catalog.values import ItemId
+from clonefs.errors import AlreadyExists, InvalidInput, NotFound, Refused, TooLarge
+from clonefs.tables import history, lifecycle, names, namespace, permissions, retention, selection, times
 from clonefs.tables.names import Instant, Name, Tag, When
 from clonefs.tables.selection import Source
 
@@ -132,33 +133,60 @@ def add_tag(txn: Transaction, top: Item, when: When, tag: str) -> int:
     return len(selected.tables())
 
 
-def _require_same_meaning(txn: Transaction, source: Source, tag: str) -> None:
-    """A schema or database that has the tag may gain tables under it, but not lose or rename one."""
-    if source.version or tag not in source.item.tags:
-        for child in source.children:
-            _require_same_meaning(txn, child, tag)
-        return
-    old, new = (
-        {(table.name.removeprefix(top.name), table.item.id) for table in top.tables()}
-        for top in (selection.with_tag(txn, _row_of(txn, source), tag), source)
-    )
-    if not old <= new:
-        raise AlreadyExists(
-            f"{source.name} already has the tag {tag}, on other tables. Remove that first, with --delete."
+def _require_same_meaning(txn: Transaction, selected: Source, tag: str) -> None:
+    """What is tagged again may gain tables, but not lose or rename one. No other's tag may change."""
+    sources = selected.everything()
+    growing = [source for source in sources if tag not in source.item.tags]
+    again = [source for source in sources if tag in source.item.tags and not source.version]
+    for source, before in zip(again, selection.with_tag(txn, (one.item for one in again), tag), strict=True):
+        old, new = (
+            {(table.name.removeprefix(top.name), table.item.id) for table in top.tables()}
+            for top in (before, source)
         )
+        if not old <= new:
+            raise AlreadyExists(
+                f"{source.name} already has the tag {tag}, on other tables. Remove that first, with --delete."
+            )
+        if old != new:
+            growing.append(source)
+    inside = {source.item.id for source in sources}
+    for source in growing:
+        if whole := _part_of(txn, _row_of(txn, source), tag, inside):
+            raise AlreadyExists(
+                f"to tag {source.name} would change {whole}@{tag}. Choose another tag, or delete that one."
+            )
+
+
+def _part_of(txn: Transaction, item: Item, tag: str, ignoring: Container[ItemId]) -> str | None:
+    """The name of the highest schema or database whose tag covers the item."""
+    for above in lifecycle.tagged_with(txn, item, tag):
+        if above.id not in ignoring:
+            return _part_of(txn, above, tag, ignoring) or namespace.full_name(txn, above)
+    return None
 
 
 def delete_tag(txn: Transaction, top: Item, tag: str) -> int:
-    below = [item for _, item in namespace.subtree(txn, top)]
-    if not top.is_table:
-        below += (_row_of(txn, source) for source in selection.with_tag(txn, top, tag).everything())
-    tagged = {item.id: item for item in below if tag in item.tags}
+    """From all that is below `top`, or was when it was tagged, unless another's tag of that name needs it."""
+    below = {item.id: item for _, item in namespace.subtree(txn, top)}
+    for source in selection.with_tag(txn, [one for one in below.values() if not one.is_table], tag):
+        below |= {one.item.id: _row_of(txn, one) for one in source.everything() if one.item.id not in below}
+    tagged = sorted((item for item in below.values() if tag in item.tags), key=lambda item: item.depth)
     if not tagged:
         name = namespace.full_name(txn, top)
         raise NotFound(f"{name} has no tag {tag}. See `clonefs log {name}`.")
-    for item in tagged.values():
+    going: dict[ItemId, Item] = {}
+    for item in tagged:
+        if not _part_of(txn, item, tag, going):
+            going[item.id] = item
+    if not going or (tag in top.tags and top.id not in going):
+        whole = _part_of(txn, tagged[0], tag, going)
+        raise Refused(
+            f"{namespace.full_name(txn, tagged[0])} has the tag {tag} as part of {whole}@{tag}. Delete it"
+            f" there, with `clonefs tag {whole} {tag} --delete`."
+        )
+    for item in going.values():
         _set_tags(txn, item, {name: value for name, value in item.tags.items() if name != tag})
-    return sum(item.is_table for item in tagged.values())
+    return sum(item.is_table for item in going.values())
 
 
 def _row_of(txn: Transaction, source: Source) -> Item:

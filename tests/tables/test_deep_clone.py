@@ -18,9 +18,9 @@ from lakes import (
 )
 
 import clonefs
-from clonefs.catalog import objects
+from clonefs.catalog import items, objects
 from clonefs.errors import AlreadyExists, Damaged, Refused, StoreError, WrongLevel
-from clonefs.tables import draft
+from clonefs.tables import draft, namespace
 from clonefs.tables.transfer import deep_clone
 
 SOURCE, COPY = "prod.silver.orders", "archive.silver.orders"
@@ -303,3 +303,27 @@ def test_a_bad_destination_is_refused_before_anything_is_copied(lake, orders, ma
     assert len(stored_objects(far)) == 1
     missing = command(lake, "clone", SOURCE, COPY, "--to-volume", tmp_path / "none", status=1)
     assert "clonefs init" in missing.stderr
+
+
+@pytest.mark.parametrize("stored_by", ["today", "0.1.0"])
+def test_what_a_database_brings_from_another_volume_has_no_base_in_this_one(make_volume, stored_by):
+    there, here = make_volume("there"), make_volume("here")
+    # Made alike, so that the tables have the same id.
+    import_files(there, "prod.s.t", {"f": parquet(customer=[42, 1])})
+    import_files(here, "own.s.t", {"f": parquet(customer=[42, 2])})
+    own = contents(here, "own.s.t")
+    there.clone("prod", "copy", to_volume=here)
+
+    def link_by_foreign_id(txn):
+        copy, namesake = (namespace.find(txn, (database, "s", "t")) for database in ("copy", "own"))
+        items.update(txn, copy, base=items.Base(namesake.id, "prod.s.t", 1, copy.base.time, 1, 1, 1))
+
+    if stored_by == "0.1.0":
+        here.engine.write(link_by_foreign_id)
+    put(here, "copy.s.t", "g", parquet(customer=[3]))
+    for name in ("copy.s", "copy.s.t"):
+        with pytest.raises(Refused, match="another volume"):
+            here.publish(name)
+    assert here.describe("copy.s.t").base.name == "prod.s.t"
+    here.purge("copy", where="customer = 42")
+    assert contents(here, "own.s.t") == own

@@ -109,3 +109,15 @@ def test_the_commands(lake, two):
     assert "old.s.t" in command(lake, "ls", "--dropped").stdout
     command(lake, "undrop", "old.s.t", "--as", "prod.s.previous")
     assert [contents(lake, name)["f"] for name in names(lake)] == [b"one", b"two"]
+
+
+def test_a_schema_that_is_undropped_into_another_database_follows_its_retention(lake):
+    for data in (b"old", b"new"):
+        import_files(lake, "dev.s.t", {"f": data}, replace=True)
+    import_files(lake, "vault.z.t", {"f": b"1"})
+    lake.set("vault", retention="30d")
+    lake.drop("dev.s", recursive=True)
+    lake.undrop("dev.s", "vault.s")
+    lake.clock.advance(days=8)
+    lake.gc()
+    assert contents(lake, "vault.s.t@v1") == {"f": b"old"}

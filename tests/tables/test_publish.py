@@ -245,3 +245,16 @@ def test_a_database_ends_up_as_its_clone_whatever_was_done_to_the_names(make_vol
             assert tables_of("prod") == before
             lake.publish("dev")
             assert tables_of("prod") == tables_of("dev")
+
+
+def test_a_drop_is_published_past_retention_though_the_table_had_changed_schema(lake):
+    import_files(lake, "prod.z.other", {"f": b"3"})
+    lake.clone("prod", "audit")
+    put(lake, "audit.s.a", "own", b"four")
+    lake.tag("audit.s.a", "mine")
+    lake.rename("audit.s.a", "audit.z.a")
+    lake.drop("audit.z.a")
+    lake.clock.advance(days=8)
+    assert lake.gc(dry_run=True).bytes_freed == lake.gc().bytes_freed == 4
+    lake.publish("audit")
+    assert list(state(lake, "prod.s")) == ["b", "c"]

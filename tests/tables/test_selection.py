@@ -206,4 +206,4 @@ def test_old_names_are_kept_for_as_long_as_a_table_below_them_needs(lake):
     assert list(everything(lake, "dev")) == ["first.t"]
     lake.clock.advance(days=31)
     lake.rename("prod.third", "prod.fourth")
-    assert len(lake.engine.read(lambda snap: namespace.find(snap, ("prod", "fourth"))).stays) == 1
+    assert len(lake.engine.read(lambda snap: namespace.find(snap, ("prod", "fourth"))).stays) == 2

@@ -12,7 +12,7 @@ from clonefs.catalog.items import Item
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import ItemId, ObjectId, StoredObject
 from clonefs.errors import Conflict, InvalidInput
-from clonefs.tables import collector, history, namespace, reach, retention
+from clonefs.tables import collector, history, lifecycle, namespace, reach, retention, selection
 from clonefs.tables.engine import Engine
 from clonefs.tables.purging import erasure
 from clonefs.tables.purging.plan import Ending, Purge, PurgedTable, Survivor, listed, protected
@@ -63,7 +63,8 @@ def _purge_history(engine: Engine, parts: Parts, agreed: Confirm) -> tuple[Purge
         for ending in endings:
             _end_versions(txn, ending)
         for name, item in reversed(reach.all_items(txn)):
-            if name[: len(parts)] == parts and item.dropped is not None and not item.is_table:
+            is_container = name[: len(parts)] == parts and not item.is_table
+            if is_container and item.dropped is not None and not _leads_to_tables(txn, item):
                 collector.end_dropped(txn, item)
 
     _capture_heads(engine)
@@ -78,6 +79,12 @@ def _purge_history(engine: Engine, parts: Parts, agreed: Confirm) -> tuple[Purge
         return plan, []
     engine.write(land)
     return replace(plan, done=True), ended
+
+
+def _leads_to_tables(snap: Snapshot, schema: Item) -> bool:
+    """Whether a database's tag finds, through this schema, tables that have moved out of it."""
+    tags = (tag for tag in schema.tags if lifecycle.tagged_with(snap, schema, tag))
+    return any(selection.with_tag(snap, [schema], tag)[0].tables() for tag in tags)
 
 
 def _old_versions(snap: Snapshot, parts: Parts) -> tuple[list[Ending], list[Survivor]]:

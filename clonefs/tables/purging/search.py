@@ -18,7 +18,7 @@ from clonefs.catalog.transaction import Snapshot
 from clonefs.catalog.values import Format, ItemId, NodeId, ObjectId, StoredObject
 from clonefs.catalog.versions import Version
 from clonefs.errors import InvalidInput, Refused
-from clonefs.tables import namespace, reach, reading
+from clonefs.tables import namespace, reach, reading, selection
 from clonefs.tables.names import Name
 from clonefs.tables.purging.plan import Ending, Survivor, listed, protected
 from clonefs.tables.reading import OpenTable, State, TableFile
@@ -76,9 +76,12 @@ class RowSearch:
     def survey(self) -> tuple[list[Ending], list[Survivor]]:
         """The tables as they are now. Heads are taken to equal their newest versions."""
         with self.duck.engine.catalog.snapshot() as snap:
-            everything = {item.id: (name, item) for name, item in reach.all_items(snap) if item.is_table}
-            kin = _Kinship(item for _, item in everything.values())
-            named = [key for key, (name, _) in everything.items() if name[: len(self._parts)] == self._parts]
+            rows = reach.all_items(snap)
+            everything = {item.id: (name, item) for name, item in rows if item.is_table}
+            kin = _Kinship(snap, (item for _, item in everything.values()))
+            inside = [item for name, item in rows if name[: len(self._parts)] == self._parts]
+            named = [item.id for item in inside if item.is_table]
+            named += selection.tables_once_in(snap, [item for item in inside if not item.is_table])
             self._tables, joining, first = {}, kin.relatives(named), True
             while joining or first:
                 tables = [self._load(snap, *everything[key]) for key in sorted(joining)]
@@ -281,12 +284,14 @@ def _is_husk(entry: Entry) -> bool:
 class _Kinship:
     """Who is related to whom by cloning, in either direction and through tables that are long gone."""
 
-    def __init__(self, tables: Iterable[Item]) -> None:
+    def __init__(self, snap: Snapshot, tables: Iterable[Item]) -> None:
         self._tables: set[ItemId] = set()
         self._links: defaultdict[ItemId, set[ItemId]] = defaultdict(set)
         for table in tables:
             self._tables.add(table.id)
-            for other in {table.base.item, table.base.family} - {ItemId(0), ROOT} if table.base else ():
+            if table.base is None or namespace.has_base_elsewhere(snap, table):
+                continue
+            for other in {table.base.item, table.base.family} - {ItemId(0), ROOT}:
                 self._links[table.id].add(other)
                 self._links[other].add(table.id)
 

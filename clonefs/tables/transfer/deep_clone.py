@@ -58,9 +58,9 @@ def run(
         times.parse_expiry(options.expires, target.now())
     with ExitStack() as pins:
         with engine.lease.looking(), target.lease.looking():
-            source = replace(
-                engine.write(partial(selection.select, name=name)), elsewhere=target is not engine
-            )
+            source = engine.write(partial(selection.select, name=name))
+            if target is not engine:
+                source = source.from_elsewhere()
             clone.require_portable(source)
             tables = target.write(lambda txn: list(_tables(txn, source, parts)))
             _pin(pins, engine, [table.version.root for table in tables])
