@@ -39,6 +39,9 @@ class Connection(Protocol):
     def has_catalog(self) -> bool:
         """Whether the catalog's tables exist."""
 
+    def keep_no_samples(self) -> None:
+        """Have the query planner keep no copies of names, where a purge could not erase them."""
+
     def newest_seq(self) -> int:
         """The volume's sequence number, in one statement that needs no transaction."""
 

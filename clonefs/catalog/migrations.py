@@ -96,4 +96,5 @@ def upgrade(db: Connection, location: str) -> None:
     for step in STEPS[format_of(db, location) :]:
         for statement in step.split(";"):
             db.run(statement)
+    db.keep_no_samples()
     db.run("UPDATE volume SET format = ?", (FORMAT,))

@@ -50,14 +50,22 @@ _DEFAULT_OPTIONS: dict[str, str | int] = {
     "keepalives_count": 5,
     "tcp_user_timeout": 15_000,
 }
-_TABLES_WITH_PATHS = ("entries", "objects", "transactions", "records", "items", "versions")
+_COLUMNS_WITH_PATHS = {
+    "entries": ("name", "body"),
+    "objects": ("key",),
+    "transactions": ("touched",),
+    "records": ("body",),
+    "items": ("name", "body"),
+    "versions": ("body",),
+}
 # Nobody is held up meanwhile, and a standby reports its snapshots only every 10 s.
 _OLDER_SNAPSHOTS_SECONDS = 15.0
-# A rewrite keeps every row that a session, a standby or a replication slot may still see.
+# A rewrite keeps every row that a session, a standby or a replication slot may still see. Only a
+# plain vacuum does not count.
 _OLDER_SNAPSHOTS = (
     "SELECT 1 FROM (SELECT backend_xmin FROM pg_stat_activity"
     " WHERE (datname = current_database() OR datname IS NULL)"
-    " AND backend_type IS DISTINCT FROM 'autovacuum worker'"
+    " AND (backend_type IS DISTINCT FROM 'autovacuum worker' OR strpos(query, 'ANALYZE') > 0)"
     " UNION ALL SELECT xmin FROM pg_replication_slots) AS held"
     " WHERE age(backend_xmin) > age(CAST(? AS text)::xid)"
 )
@@ -165,7 +173,7 @@ class PostgresDatabase:
                     return HELD_BY_READER
                 time.sleep(0.05)
             try:
-                for table in _TABLES_WITH_PATHS:
+                for table in _COLUMNS_WITH_PATHS:
                     # Not VACUUM FULL, which passes over the tables of another role and calls that success.
                     # Everybody else queues behind a statement that waits for its lock.
                     connection.run(
@@ -215,6 +223,10 @@ class PostgresConnection:
         return bool(
             self.rows("SELECT 1 FROM pg_tables WHERE schemaname = 'clonefs' AND tablename = 'volume'")
         )
+
+    def keep_no_samples(self) -> None:
+        for table, columns in _COLUMNS_WITH_PATHS.items():
+            self.run(f"ALTER TABLE {table} {', '.join(f'ALTER {one} SET STATISTICS 0' for one in columns)}")
 
     def newest_seq(self) -> int:
         return int(self.rows("SELECT seq FROM clonefs.volume")[0][0])

@@ -157,6 +157,9 @@ class SqliteConnection:
     def has_catalog(self) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = 'volume'"))
 
+    def keep_no_samples(self) -> None:
+        """Only `ANALYZE` takes any, and nothing runs that."""
+
     def newest_seq(self) -> int:
         return int(self.rows("SELECT seq FROM volume")[0][0])
 

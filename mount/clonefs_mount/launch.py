@@ -3,12 +3,12 @@
 import ctypes
 import errno
 import os
-import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
@@ -18,7 +18,7 @@ from threading import Thread
 from msgspec import json
 
 from clonefs.catalog import leases
-from clonefs.catalog.leases import Holder
+from clonefs.catalog.leases import LeaseRow
 from clonefs.errors import AlreadyExists, ClonefsError, NotFound, Refused, StoreError
 from clonefs.tables import mounts, status
 from clonefs.tables.engine import Engine
@@ -119,21 +119,20 @@ def unmount(point: Path) -> None:
     if _is_stale(mount):
         _clear(mount)
         return
-    holder = _holder_of(mount)
-    if holder is None or holder.control is None:
+    lease = _lease_of(mount)
+    if lease is None or lease.holder.control is None:
         _fusermount(mount.point)
         return
-    with (
-        closing(Engine(mount.volume)) as engine,
-        open(os.pidfd_open(holder.pid), "rb", buffering=0) as daemon,
-    ):
-        reply = mounts.ask(holder.control, "drain", timeout=None)
-        _fusermount(mount.point)
-        # The namespace of a `run` may still hold a copy of the mount, and with it the daemon.
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(daemon.fileno(), signal.SIGTERM)
-        select.select([daemon], [], [])
-        if not holder.read_only:
+    reply = mounts.ask(lease.holder.control, "drain", timeout=None)
+    _fusermount(mount.point)
+    # The namespace of a `run` may still hold a copy of the mount, and with it the daemon.
+    with suppress(ProcessLookupError):
+        os.kill(lease.holder.pid, signal.SIGTERM)
+    # Not by a pidfd, which conda's builds of Python lack.
+    while not has_died(lease):
+        time.sleep(0.005)
+    if not lease.holder.read_only:
+        with closing(Engine(mount.volume)) as engine:
             engine.announce()
     if reply and reply.failures:
         more = f" The same goes for {len(reply.failures) - 1} more: see `clonefs status`." * (
@@ -153,7 +152,7 @@ def _mounted_at(point: Path) -> MountedVolume | None:
     return next((mount for mount in reversed(mounts.mounted()) if mount.point == point), None)
 
 
-def _holder_of(mount: MountedVolume) -> Holder | None:
+def _lease_of(mount: MountedVolume) -> LeaseRow | None:
     with suppress(ClonefsError), closing(Engine(mount.volume)) as engine:
         for lease in reversed(engine.read(leases.everyone)):
             if (
@@ -161,7 +160,7 @@ def _holder_of(mount: MountedVolume) -> Holder | None:
                 and lease.holder.mount_point == str(mount.point)
                 and not has_died(lease)
             ):
-                return lease.holder
+                return lease
     return None
 
 
@@ -180,7 +179,7 @@ def _is_stale(mount: MountedVolume) -> bool:
     try:
         return answer.result(_ANSWER_SECONDS) or mount not in mounts.mounted()
     except TimeoutError:
-        return _holder_of(mount) is None
+        return _lease_of(mount) is None
 
 
 def _clear(mount: MountedVolume) -> None:

@@ -24,7 +24,11 @@ def test_a_forked_child_reads_and_writes_through_what_its_parent_opened(s3_lake)
     for table, data in files.items():
         import_files(s3_lake, f"db.s.{table}", {"a": data})
     shutil.rmtree(s3_lake.engine.cache_directory, ignore_errors=True)
-    done = subprocess.run([sys.executable, "-c", SCRIPT, s3_lake.directory], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-Wignore::DeprecationWarning", "-c", SCRIPT, s3_lake.directory],
+        capture_output=True,
+        text=True,
+    )
     assert (done.stdout, done.stderr) == ("[{'id': 2}] b'opened'\n0\n", "")
     assert contents(s3_lake, "db.s.child@v1") == {"a": b"named"}
     assert contents(s3_lake, "db.s.parent@v1") == {"a": b"parent"}

@@ -135,17 +135,20 @@ def test_a_partition_value_leaves_the_catalog_and_the_journal(make_volume, catal
 
     def in_postgres():
         database = lake.engine.catalog.database.connect()
+        # As autovacuum does at any time. Samples of a column would outlive a purge, compressed.
+        database.run("ANALYZE")
+        assert not database.rows("SELECT attname FROM pg_stats WHERE pg_stats::text LIKE ?", (f"%{MARKER}%",))
         database.run("CHECKPOINT")
         [(oid,)] = database.rows("SELECT oid FROM pg_database WHERE datname = current_database()")
         database.close()
         directory = request.getfixturevalue("postgres").directory / f"data/base/{oid}"
-        return any(MARKER.encode() in data for data in files_under(directory).values())
+        return [name for name, data in files_under(directory).items() if MARKER.encode() in data]
 
     assert traces(lake) >= {"journal", "checkpoints"}
     assert in_postgres() if catalog == "postgres" else "catalog" in traces(lake)
     assert lake.purge(ORDERS, where=f"email = '{MARKER}'").survivors == []
     assert traces(lake) == set()
-    assert catalog == "sqlite" or not in_postgres()
+    assert catalog == "sqlite" or in_postgres() == []
     assert contents(lake, ORDERS) == contents(lake, "dev.me.orders") == files
     shutil.copytree(lake.engine.store.url, tmp_path / "store-copy")
     clonefs.recover(tmp_path / "again", store=tmp_path / "store-copy", take_over=True)
