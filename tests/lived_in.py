@@ -29,6 +29,7 @@ def live_in(lake):
     lake.rename("dev.me.orders", "dev.me.renamed")
     lake.clone("prod.silver", "staging.silver")
     lake.set("staging.silver.orders", protected=True)
+    lake.tag("prod.silver", "month")
     lake.drop("prod.silver.dropped")
 
 
