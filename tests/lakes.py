@@ -92,6 +92,26 @@ def contents(lake, name):
         }
 
 
+def tables_under(lake, top):
+    """The `contents` of each table in a schema or database, by its name below that."""
+    return {table.name.removeprefix(f"{top}."): contents(lake, table.name) for table in lake.ls(top)}
+
+
+def change_at_random(lake, chance, schemas, tables, *more):
+    """Rename, swap, drop, undrop or overwrite, or do one of `more`. The volume may refuse."""
+    choose = chance.choice
+    changes = [
+        lambda: lake.rename(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(tables), choose(tables)),
+        lambda: lake.swap(choose(schemas), choose(schemas)),
+        lambda: lake.rename(choose(schemas), choose(schemas)),
+        lambda: lake.drop(choose(tables + schemas), recursive=True),
+        lambda: lake.undrop(choose(tables), choose(tables)),
+        lambda: import_files(lake, choose(tables), {"f": chance.randbytes(4)}, replace=True),
+    ]
+    choose([*changes, *more])()
+
+
 def files_under(directory):
     directory = Path(directory)
     return {str(p.relative_to(directory)): p.read_bytes() for p in directory.rglob("*") if p.is_file()}

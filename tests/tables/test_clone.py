@@ -5,15 +5,21 @@ from datetime import timedelta
 import pytest
 from catalog_work import catalog_rows
 from instants import now
-from lakes import CLONEFS, command, command_json, contents, import_files, parquet, put, stored_objects
+from lakes import (
+    CLONEFS,
+    command,
+    command_json,
+    contents,
+    import_files,
+    parquet,
+    put,
+    stored_objects,
+    tables_under,
+)
 
 from clonefs.errors import AlreadyExists, InvalidInput, NotFound, ReadOnly, Refused, WrongLevel
 
 ORDERS = "prod.silver.orders"
-
-
-def everything(lake, top):
-    return {table.name.removeprefix(f"{top}."): contents(lake, table.name) for table in lake.ls(top)}
 
 
 @pytest.fixture
@@ -26,21 +32,21 @@ def prod(any_lake):
 def test_a_database_is_cloned_in_one_transaction_and_then_goes_its_own_way(prod):
     put(prod, "prod.gold.c", "unversioned", b"x")
     prod.set("prod.gold", comment="marts", retention="30d")
-    before, stored = everything(prod, "prod"), stored_objects(prod)
+    before, stored = tables_under(prod, "prod"), stored_objects(prod)
     prod.clone("prod", "dev")
-    assert (everything(prod, "dev"), stored_objects(prod)) == (before, stored)
+    assert (tables_under(prod, "dev"), stored_objects(prod)) == (before, stored)
     assert len({version.transaction for version in prod.log("dev")}) == 1
     gold = prod.describe("dev.gold")
     assert (gold.kind, gold.comment, gold.retention_seconds) == ("schema", "marts", 30 * 86400)
     put(prod, "dev.silver.a", "f", b"changed")
     prod.drop("dev.gold", recursive=True)
-    assert everything(prod, "prod") == before
+    assert tables_under(prod, "prod") == before
 
 
 def test_a_schema_as_of_an_instant_has_the_tables_of_that_instant(prod):
     import_files(prod, "prod.silver.a_next", {"f": b"next"})
     import_files(prod, "prod.silver.remade", {"f": b"old"})
-    then, instant = everything(prod, "prod.silver"), now(prod)
+    then, instant = tables_under(prod, "prod.silver"), now(prod)
     import_files(prod, "prod.silver.younger", {"f": b"1"})
     put(prod, "prod.silver.b.parquet", "f", b"changed")
     prod.drop("prod.silver.a")
@@ -48,7 +54,7 @@ def test_a_schema_as_of_an_instant_has_the_tables_of_that_instant(prod):
     prod.drop("prod.silver.remade")
     import_files(prod, "prod.silver.remade", {"f": b"new"})
     prod.clone("prod.silver", "dev.then", as_of=instant)
-    assert everything(prod, "dev.then") == then
+    assert tables_under(prod, "dev.then") == then
 
 
 def test_a_clone_as_of_before_a_schema_change_has_the_columns_of_that_time(lake):
@@ -85,7 +91,7 @@ def test_replace_continues_each_history_and_drops_what_the_source_lacks(prod):
     with pytest.raises(AlreadyExists, match="--replace"):
         prod.clone("prod.silver", "dev.s")
     prod.clone("prod.silver", "dev.s", replace=True)
-    assert everything(prod, "dev.s") == everything(prod, "prod.silver")
+    assert tables_under(prod, "dev.s") == tables_under(prod, "prod.silver")
     assert contents(prod, "dev.s.a@v2") == {"f": b"my work"}
     assert [table.name for table in prod.ls(dropped=True)] == ["dev.s.mine"]
 

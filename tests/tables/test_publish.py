@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 import synthetic
-from lakes import command, contents, import_files, put, remove
+from lakes import change_at_random, command, contents, import_files, put, remove, tables_under
 
 from clonefs.catalog import nodes
 from clonefs.errors import AlreadyExists, Conflict, InvalidInput, NotFound
@@ -19,43 +19,39 @@ def lake(any_lake):
     return any_lake
 
 
-def state(lake, schema):
-    return {listed.name.split(".")[2]: contents(lake, listed.name) for listed in lake.ls(schema)}
-
-
 def test_a_schema_is_published_at_once_and_can_be_published_again(lake):
     for round_, changed in enumerate([{"prod.s.a": 2, "prod.s.b": 2}, {"prod.s.a": 3, "prod.s.b": 3}]):
         for step in range(2):
             put(lake, "dev.s.a", f"d/new{round_}{step}", b"new")
             lake.commit("dev.s.a")
         put(lake, "dev.s.b", "two", bytes([round_]))
-        assert state(lake, "prod.s") != state(lake, "dev.s")
+        assert tables_under(lake, "prod.s") != tables_under(lake, "dev.s")
         landed = lake.publish("dev.s", message="audited")
         assert landed.versions == changed
         assert {lake.log(name)[0].transaction for name in changed} == {landed.transaction}
-        assert state(lake, "prod.s") == state(lake, "dev.s")
+        assert tables_under(lake, "prod.s") == tables_under(lake, "dev.s")
     assert lake.publish("dev.s").versions == {}
 
 
 def test_new_and_dropped_tables_and_metadata_are_published_and_can_be_undone(lake):
-    before = state(lake, "prod.s")
+    before = tables_under(lake, "prod.s")
     import_files(lake, "dev.s.d", {"f": b"f"})
     lake.drop("dev.s.c")
     lake.set("dev.s.a", comment="checked")
     landed = lake.publish("dev.s")
-    assert state(lake, "prod.s") == state(lake, "dev.s")
+    assert tables_under(lake, "prod.s") == tables_under(lake, "dev.s")
     assert lake.describe("prod.s.a").comment == "checked"
     lake.restore(before=landed.transaction)
-    assert state(lake, "prod.s") == before
+    assert tables_under(lake, "prod.s") == before
 
 
 def test_a_base_that_has_moved_on_is_a_conflict_and_nothing_lands(lake):
     put(lake, "dev.s.a", "ours", b"x")
     put(lake, "dev.s.b", "ours", b"x")
     put(lake, "prod.s.b", "theirs", b"y")
-    before = state(lake, "prod.s")
+    before = tables_under(lake, "prod.s")
     assert "--merge" in command(lake, "publish", "dev.s", status=3).stderr
-    assert state(lake, "prod.s") == before
+    assert tables_under(lake, "prod.s") == before
     lake.publish("dev.s", merge=True)
     assert set(contents(lake, "prod.s.b")) == {"d/one", "two", "ours", "theirs"}
     # What the base gained is still not in the clone, and a second publish must not take it away.
@@ -79,7 +75,7 @@ def test_a_rename_in_the_cloned_schema_is_published(lake):
     lake.swap("dev.s.b", "dev.s.c")
     lake.clone("prod.s.b", "dev.s.b_backup")
     lake.publish("dev.s")
-    assert state(lake, "prod.s") == state(lake, "dev.s")
+    assert tables_under(lake, "prod.s") == tables_under(lake, "dev.s")
 
 
 def test_only_a_clone_with_a_base_is_published(lake):
@@ -107,11 +103,11 @@ def test_a_publish_that_was_undone_can_be_made_again(lake):
     lake.rename("dev.s.b", "dev.s.renamed")
     import_files(lake, "dev.s.added", {"f": b"f"})
     lake.drop("dev.s.c")
-    before, audited = state(lake, "prod.s"), state(lake, "dev.s")
+    before, audited = tables_under(lake, "prod.s"), tables_under(lake, "dev.s")
     lake.restore(before=lake.publish("dev.s").transaction)
-    assert state(lake, "prod.s") == before
+    assert tables_under(lake, "prod.s") == before
     lake.publish("dev.s")
-    assert state(lake, "prod.s") == audited
+    assert tables_under(lake, "prod.s") == audited
 
 
 def test_a_mended_clone_brings_its_undone_merge_along(lake):
@@ -175,10 +171,10 @@ def test_a_table_that_the_base_has_lost_is_put_back_only_under_a_new_name(lake, 
     put(lake, "dev.s.a", "new", b"x")
     with pytest.raises(Conflict, match="rename the clone"):
         lake.publish("dev.s", merge=True)
-    assert set(state(lake, "prod.s")) == {"b", "c"}
+    assert set(tables_under(lake, "prod.s")) == {"b", "c"}
     lake.rename("dev.s.a", "dev.s.again")
     lake.publish("dev.s")
-    assert state(lake, "prod.s") == state(lake, "dev.s")
+    assert tables_under(lake, "prod.s") == tables_under(lake, "dev.s")
 
 
 def test_a_schema_that_the_base_has_dropped_does_not_hold_up_the_others(lake):
@@ -216,35 +212,23 @@ def test_a_clone_that_was_replaced_has_nothing_to_publish(lake):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_database_ends_up_as_its_clone_whatever_was_done_to_the_names(make_volume, seed):
-    def tables_of(top):
-        return {table.name.removeprefix(top): contents(lake, table.name) for table in lake.ls(top)}
-
-    lake, choose = make_volume("other"), random.Random(seed).choice
+    lake, chance = make_volume("other"), random.Random(seed)
     schemas = ["dev.s", "dev.t", "dev.u"]
     tables = [f"{schema}.{name}" for schema in schemas for name in "ab"]
     for name in tables[:4]:
         import_files(lake, name.replace("dev", "prod"), {"f": name.encode()})
     lake.clone("prod", "dev")
-    changes = [
-        lambda: lake.rename(choose(tables), choose(tables)),
-        lambda: lake.swap(choose(tables), choose(tables)),
-        lambda: lake.swap(choose(schemas), choose(schemas)),
-        lambda: lake.rename(choose(schemas), choose(schemas)),
-        lambda: lake.drop(choose(tables + schemas), recursive=True),
-        lambda: lake.undrop(choose(tables), choose(tables)),
-        lambda: import_files(lake, choose(tables), {"f": b"%d" % choose(range(999))}, replace=True),
-    ]
     for _ in range(8):
         for _ in range(5):
             with suppress(NotFound, AlreadyExists):
-                choose(changes)()
-        before, landed = tables_of("prod"), lake.publish("dev")
-        assert tables_of("prod") == tables_of("dev")
-        if landed.versions and choose([True, False]):
+                change_at_random(lake, chance, schemas, tables)
+        before, landed = tables_under(lake, "prod"), lake.publish("dev")
+        assert tables_under(lake, "prod") == tables_under(lake, "dev")
+        if landed.versions and chance.choice([True, False]):
             lake.restore(before=landed.transaction)
-            assert tables_of("prod") == before
+            assert tables_under(lake, "prod") == before
             lake.publish("dev")
-            assert tables_of("prod") == tables_of("dev")
+            assert tables_under(lake, "prod") == tables_under(lake, "dev")
 
 
 def test_a_drop_is_published_past_retention_though_the_table_had_changed_schema(lake):
@@ -257,4 +241,4 @@ def test_a_drop_is_published_past_retention_though_the_table_had_changed_schema(
     lake.clock.advance(days=8)
     assert lake.gc(dry_run=True).bytes_freed == lake.gc().bytes_freed == 4
     lake.publish("audit")
-    assert list(state(lake, "prod.s")) == ["b", "c"]
+    assert list(tables_under(lake, "prod.s")) == ["b", "c"]

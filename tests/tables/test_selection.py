@@ -6,39 +6,27 @@ from contextlib import suppress
 
 import pytest
 from instants import now
-from lakes import command, contents, import_files, put
+from lakes import change_at_random, command, contents, import_files, put, tables_under
 
 from clonefs.catalog import items
 from clonefs.errors import AlreadyExists, NotFound
 from clonefs.tables import namespace, paths, permissions
 
 
-def everything(lake, top):
-    return {table.name.removeprefix(f"{top}."): contents(lake, table.name) for table in lake.ls(top)}
-
-
 def shuffled(lake, seed):
     """Change names at random. Returns instants, each with what `prod` held."""
-    choose = random.Random(seed).choice
+    chance = random.Random(seed)
     schemas = ["prod.s", "prod.t", "other.s"]
     tables = [f"{schema}.{name}" for schema in schemas for name in "ab"]
     for name in tables[::2]:
         import_files(lake, name, {"f": name.encode()})
-    changes = [
-        lambda: lake.rename(choose(tables), choose(tables)),
-        lambda: lake.swap(choose(tables), choose(tables)),
-        lambda: lake.swap(choose(schemas), choose(schemas)),
-        lambda: lake.rename(choose(schemas), choose(schemas)),
-        lambda: lake.drop(choose(tables + schemas), recursive=True),
-        lambda: lake.undrop(choose(tables + schemas)),
-        lambda: lake.undrop(choose(tables), choose(tables)),
-        lambda: import_files(lake, choose(tables), {"f": b"%d" % len(states)}, replace=True),
-    ]
     states = []
     while len(states) < 20:
         with suppress(NotFound, AlreadyExists):
-            choose(changes)()
-            states.append((now(lake), everything(lake, "prod")))
+            change_at_random(
+                lake, chance, schemas, tables, lambda: lake.undrop(chance.choice(tables + schemas))
+            )
+            states.append((now(lake), tables_under(lake, "prod")))
     return [(instant, state) for instant, state in states if state]
 
 
@@ -47,16 +35,16 @@ def test_any_instant_is_cloned_and_restored_with_the_names_that_it_had(lake, see
     states = shuffled(lake, seed)
     for number, (instant, state) in enumerate(states):
         lake.clone("prod", f"copy{number}", as_of=instant)
-        assert everything(lake, f"copy{number}") == state
+        assert tables_under(lake, f"copy{number}") == state
         sizes = {f"prod.{name}": len(files["f"]) for name, files in state.items()}
         assert {table.name: table.bytes for table in lake.ls("prod", instant)} == sizes
         assert lake.describe("prod", instant).bytes == sum(sizes.values())
-    last = everything(lake, "prod"), everything(lake, "other")
+    last = tables_under(lake, "prod"), tables_under(lake, "other")
     for instant, state in states[::3]:
         restoring = lake.restore("prod", as_of=instant)
-        assert state.items() <= everything(lake, "prod").items()
+        assert state.items() <= tables_under(lake, "prod").items()
         lake.restore(before=restoring.transaction)
-        assert (everything(lake, "prod"), everything(lake, "other")) == last
+        assert (tables_under(lake, "prod"), tables_under(lake, "other")) == last
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -72,17 +60,17 @@ def test_a_tagged_database_stays_as_it_was_past_retention(lake, seed):
     assert lake.gc(dry_run=True).bytes_freed == lake.gc().bytes_freed
     for number, (_, state) in enumerate(states):
         lake.clone(f"prod@t{number}", f"copy{number}")
-        assert everything(lake, f"copy{number}") == state
+        assert tables_under(lake, f"copy{number}") == state
     for number, (_, state) in enumerate(states):
         lake.restore(f"prod@t{number}")
-        assert state.items() <= everything(lake, "prod").items()
+        assert state.items() <= tables_under(lake, "prod").items()
 
 
 @pytest.mark.parametrize("end", ["untag", "drop", "purge"])
 def test_an_archived_month_keeps_a_table_that_later_months_lack_until_it_goes(lake, end):
     import_files(lake, "prod.s.stays", {"f": b"1"})
     import_files(lake, "prod.old.goes", {"f": b"four"})
-    january = everything(lake, "prod")
+    january = tables_under(lake, "prod")
     for month in ("january", "february"):
         lake.clone("prod", "archive", replace=True, read_only=True, deep=True)
         lake.tag("archive", month)
@@ -91,7 +79,7 @@ def test_an_archived_month_keeps_a_table_that_later_months_lack_until_it_goes(la
         lake.clock.advance(days=31)
         lake.gc()
     lake.clone("archive@january", "back", expires="1h")
-    assert everything(lake, "back") == january
+    assert tables_under(lake, "back") == january
     lake.clock.advance(days=1)
     lake.gc()
     lake.clock.advance(days=8)
@@ -120,12 +108,12 @@ def test_a_head_that_no_version_holds_is_listed_where_it_was(lake):
 def test_a_rename_that_was_stored_without_its_time_hides_no_table(lake):
     for name in ("next", "a"):
         import_files(lake, f"prod.s.{name}", {"f": name.encode()})
-    instant, then = now(lake), everything(lake, "prod")
+    instant, then = now(lake), tables_under(lake, "prod")
     lake.drop("prod.s.a")
     lake.rename("prod.s.next", "prod.s.a")
     lake.engine.write(lambda txn: items.update(txn, namespace.find(txn, ("prod", "s", "a")), stays=()))
     lake.clone("prod", "dev", as_of=instant)
-    assert everything(lake, "dev") == then
+    assert tables_under(lake, "dev") == then
 
 
 def test_a_new_table_that_a_job_has_not_finished_was_not_there_yet(lake):
@@ -133,7 +121,7 @@ def test_a_new_table_that_a_job_has_not_finished_was_not_there_yet(lake):
     lake.engine.write(lambda txn: paths.make_directories(txn, ("prod", "s", "new")))
     put(lake, "prod.s.new", "_temporary/0/f", b"1")
     lake.clone("prod", "dev", as_of=now(lake))
-    assert list(everything(lake, "dev")) == ["s.old"]
+    assert list(tables_under(lake, "dev")) == ["s.old"]
 
 
 def test_a_restore_swaps_tables_back_with_their_history(lake):
@@ -157,7 +145,7 @@ def test_a_restored_table_that_had_been_dropped_is_reported_and_found_at_later_i
     lake.drop("prod.s.t")
     assert [one.action for one in lake.restore("prod", as_of=instant).tables] == ["undrop", "restore"]
     lake.clone("prod", "dev", as_of=now(lake))
-    assert everything(lake, "dev") == {"s.t": {"f": b"good"}}
+    assert tables_under(lake, "dev") == {"s.t": {"f": b"good"}}
 
 
 def test_a_listing_of_the_past_heads_its_columns_and_names_bases_as_they_are_called_now(lake):
@@ -203,7 +191,7 @@ def test_old_names_are_kept_for_as_long_as_a_table_below_them_needs(lake):
     lake.clock.advance(days=20)
     lake.rename("prod.second", "prod.third")
     lake.clone("prod", "dev", as_of=instant)
-    assert list(everything(lake, "dev")) == ["first.t"]
+    assert list(tables_under(lake, "dev")) == ["first.t"]
     lake.clock.advance(days=31)
     lake.rename("prod.third", "prod.fourth")
     assert len(lake.engine.read(lambda snap: namespace.find(snap, ("prod", "fourth"))).stays) == 2
