@@ -290,7 +290,6 @@ class Volume:
     def publish(self, name: Named, *, merge: bool = False, message: str = "") -> reports.Landed:
         from clonefs.tables import publish
 
-        self.engine.catch_up()
         return publish.run(
             self.engine, self._parts(name), merging=merge, message=settings.check_text(message, "message")
         )

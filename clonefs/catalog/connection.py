@@ -61,7 +61,7 @@ class Connection(Protocol):
 class Database(Protocol):
     """Where a catalog lives."""
 
-    #: Whether a connection that is open at a fork keeps the child from making its own.
+    #: With no server, a query waits for no network, and a forked child inherits a connection's locks.
     is_in_process: bool
 
     @property

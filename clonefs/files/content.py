@@ -1,6 +1,7 @@
 """One look at a file's bytes, for what the catalog records of them."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from blake3 import blake3
@@ -29,6 +30,10 @@ class Inspection(Struct, frozen=True):
 
     content: Content
     schema: bytes | None
+
+
+def schemas_of(inspections: Iterable[Inspection]) -> dict[SchemaId, bytes]:
+    return {one.content.schema: one.schema for one in inspections if one.content.schema and one.schema}
 
 
 def inspect_file(path: Path) -> Inspection:

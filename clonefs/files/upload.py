@@ -12,7 +12,7 @@ from clonefs.catalog import objects
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import LeaseId, SchemaId, StoredObject
 from clonefs.errors import ClonefsError, Collected, LeaseEnded
-from clonefs.files.content import Inspection, inspect_file
+from clonefs.files.content import Inspection, inspect_file, schemas_of
 from clonefs.files.shape import SMALL_FILE
 from clonefs.store.interface import Store
 
@@ -93,11 +93,7 @@ class Uploader:
         missing = [content for digest, (_, content) in distinct.items() if digest not in by_digest]
         new = self._write(lambda txn: objects.begin_uploads(txn, lease, missing)) if missing else []
         by_digest.update((stored.content.digest, stored) for stored in new)
-        schemas = {
-            found.content.schema: found.schema
-            for found in inspections
-            if found.content.schema and found.schema
-        }
+        schemas = schemas_of(inspections)
         try:
             put = pool.map if pool else map
             list(put(lambda stored: self._store.put(stored.key, distinct[stored.content.digest][0]), new))

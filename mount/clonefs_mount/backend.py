@@ -12,7 +12,6 @@ from cachetools import TTLCache, cached
 from msgspec.structs import replace
 from pyfuse3 import RequestContext
 
-from clonefs.catalog.sqlite import SqliteDatabase
 from clonefs.catalog.transaction import SHARED, Actor, Snapshot, Transaction
 from clonefs.catalog.values import ItemId, LeaseId
 from clonefs.tables import permissions
@@ -35,7 +34,6 @@ class Backend:
         #: Marks this mount's transactions in the log.
         self.source = secrets.randbits(62) + 1
         self.changed: set[ItemId] = set()
-        self._is_sqlite = isinstance(engine.catalog.database, SqliteDatabase)
         self._threads = trio.CapacityLimiter(_CATALOG_THREADS)
 
     def caller(self, ctx: RequestContext) -> Actor:
@@ -47,7 +45,12 @@ class Backend:
 
     async def peek(self, work: Callable[[Snapshot], T]) -> T:
         """As `read`, for a few rows by their keys. SQLite gives them sooner than a thread can be woken."""
-        return self.engine.read(work, self.view) if self._is_sqlite else await self.read(work)
+        if self.engine.catalog.database.is_in_process:
+            return self.engine.read(work, self.view)
+        return await self.read(work)
+
+    async def newest_seq(self) -> int:
+        return await trio.to_thread.run_sync(self.engine.catalog.newest_seq, limiter=self._threads)
 
     async def write(self, work: Callable[[Transaction], T], caller: Actor) -> T:
         def noted(txn: Transaction) -> T:

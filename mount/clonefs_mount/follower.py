@@ -71,7 +71,7 @@ class Follower:
     async def catch_up(self) -> None:
         backend = self._backend
         ready = any(not _is_being_written(inode) for inode in self._deferred)
-        if not ready and await backend.read(lambda snap: snap.volume.seq) == self._seq:
+        if not ready and await backend.newest_seq() == self._seq:
             return
         async with backend.names.exclusive():
             again = {inode for inode in self._deferred if not _is_being_written(inode)}

@@ -12,7 +12,7 @@ from clonefs.catalog import btree, objects
 from clonefs.catalog.connection import batched
 from clonefs.catalog.transaction import Transaction
 from clonefs.errors import Damaged, KeyMissing
-from clonefs.files.content import Inspection, inspect_file, inspect_remote
+from clonefs.files.content import Inspection, inspect_file, inspect_remote, schemas_of
 from clonefs.files.workspace import Workspace
 from clonefs.store.locate import open_store
 from clonefs.tables import history, namespace
@@ -49,10 +49,7 @@ def keep_strays(engine: Engine, strays: dict[str, int], database: str, progress:
 
     def name(found: dict[str, Inspection], txn: Transaction) -> None:
         file = replace(salvage.private_directory(txn), mode=stat.S_IFREG | 0o600)
-        schemas = {
-            one.content.schema: one.schema for one in found.values() if one.content.schema and one.schema
-        }
-        objects.add_schemas(txn, schemas)
+        objects.add_schemas(txn, schemas_of(found.values()))
         added = objects.add_found(txn, {key: one.content for key, one in found.items()})
         entries = [objects.entry_for("".join(one.key.split("/")[1:]), file, one) for one in added]
         # A version each time: in a draft, an interruption would leave them to the collector.

@@ -19,7 +19,7 @@ from clonefs.catalog.items import TABLE_DEPTH
 from clonefs.catalog.transaction import Snapshot, Transaction
 from clonefs.catalog.values import Foreign, ItemId, NodeId, StoredObject
 from clonefs.errors import AlreadyExists, Conflict, InvalidInput, NotFound
-from clonefs.files.content import Inspection, inspect_remote
+from clonefs.files.content import Inspection, inspect_remote, schemas_of
 from clonefs.files.upload import Uploads
 from clonefs.files.workspace import Workspace
 from clonefs.store.locate import open_store
@@ -286,14 +286,7 @@ class _Filler:
         footers = list(pool.map(self._read_footer, [file for file in files if file.size]))
 
         def commit(txn: Transaction) -> None:
-            objects.add_schemas(
-                txn,
-                {
-                    seen.content.schema: seen.schema
-                    for _, seen, _ in footers
-                    if seen.content.schema and seen.schema
-                },
-            )
+            objects.add_schemas(txn, schemas_of(seen for _, seen, _ in footers))
             added = iter(
                 objects.add_foreign(txn, [(key, seen.content, foreign) for key, seen, foreign in footers])
             )
